@@ -1,0 +1,73 @@
+"""The built-in sample: the standard library's documentation strings, and a few pages of Chinese.
+
+Modules and classes are the documents, references between them the links, and their names the
+entities. The files are parsed, never imported. The text varies with the version of Python.
+"""
+
+import ast
+import functools
+import re
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from plmx.data_pipelines import jsonl
+from plmx.data_pipelines.documents import Document, Mention
+
+_SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings"}
+_SHORTEST = 200  # Characters.
+_NAME = re.compile(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
+_UNLIKE_A_WORD = re.compile(r"\.|.[A-Z]|lib$")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def _prose(owner: ast.Module | ast.ClassDef) -> str:
+  """The docstrings of a module or class and of its functions, a paragraph a line, without examples."""
+  nodes = [owner, *(node for node in owner.body if isinstance(node, _FUNCTIONS))]
+  paragraphs = (p for node in nodes for p in re.split(r"\n\s*\n", ast.get_docstring(node) or ""))
+  lines = (" ".join(p.split()) for p in paragraphs if ">>>" not in p and "----" not in p)
+  return "\n".join(line for line in lines if line and line.isprintable())
+
+
+def _pages() -> Iterator[tuple[str, str, set[str]]]:
+  """Each page's id and text, and the ids that its code refers to."""
+  root = Path(sysconfig.get_path("stdlib"))
+  top = [path for path in root.iterdir() if path.name not in _SKIPPED]
+  for path in sorted(
+    p for entry in top for p in (entry.rglob("*.py") if entry.is_dir() else [entry])
+  ):
+    parts = path.relative_to(root).with_suffix("").parts
+    if path.suffix != ".py" or _SKIPPED.intersection(parts):
+      continue
+    module = ".".join(part for part in parts if part != "__init__")
+    try:
+      with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # Templates that only look like modules.
+      continue
+    classes = {
+      f"{module}.{node.name}": node for node in tree.body if isinstance(node, ast.ClassDef)
+    }
+    imports = {
+      alias.name for node in tree.body if isinstance(node, ast.Import) for alias in node.names
+    }
+    yield module, _prose(tree), imports | classes.keys()
+    for name, node in classes.items():
+      yield name, _prose(node), {module, *(f"{module}.{ast.unparse(base)}" for base in node.bases)}
+
+
+@functools.cache
+def read() -> tuple[Document, ...]:
+  pages = {name: (text, used) for name, text, used in _pages() if len(text) >= _SHORTEST}
+  spellings = {spelling: name for name in pages for spelling in (name.rpartition(".")[2], name)}
+  documents = []
+  for name, (text, used) in pages.items():
+    mentions = [
+      Mention(*found.span(), spellings[found[0]])
+      for found in _NAME.finditer(text)
+      if found[0] in spellings and _UNLIKE_A_WORD.search(found[0])
+    ]
+    links = sorted(({m.entity for m in mentions} | (used & pages.keys())) - {name})
+    documents.append(Document(name, text, name, links, mentions))
+  return (*documents, *jsonl.read(Path(__file__).with_name("model_written_chinese.jsonl")))

@@ -1,0 +1,48 @@
+"""Sentence boundaries for English and Chinese, and jieba's word boundaries."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Int
+
+HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+_LINE = re.compile(r"\S[^\n]*")
+_ENDING = re.compile(
+  r"[。！？]+[”’」』）》]*"
+  r"""|(?<=[\u4e00-\u9fff])[!?]+[”’」』）》]*"""
+  r"""|[.!?]+["'”’)\]]*(?=\s+["'“‘(\[]?(?P<next>\w))"""
+)
+_ABBREVIATION = re.compile(
+  r"(?:^|[\s(.])(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Lt|Col|Rev|No|Nos|Vol|Fig|Figs|Eq|Ref"
+  r"|al|ca?|cf|vs|pp?|e\.g|i\.e|approx)$"
+)
+
+
+def split_sentences(text: str) -> Iterator[tuple[int, int]]:
+  """Each sentence's character range. A line break always ends a sentence.
+
+  The space between two sentences goes to the second, since byte-level vocabularies spell it there.
+  """
+  for line in _LINE.finditer(text):
+    start, stop = line.start(), line.start() + len(line[0].rstrip())
+    for ending in _ENDING.finditer(text, start, stop):
+      if ending["next"] and (
+        ending["next"].islower()
+        or (
+          ending[0] == "."
+          and _ABBREVIATION.search(text[max(start, ending.start() - 8) : ending.start()])
+        )
+      ):
+        continue
+      yield start, ending.end()
+      start = ending.end()
+    if start < stop:
+      yield start, stop
+
+
+def jieba_word_ends(sentence: str) -> Int[np.ndarray, "W"]:
+  """The character offset at which each word ends, in jieba's default mode."""
+  import rjieba  # Loads its dictionary, which English text never needs.
+
+  return np.cumsum([len(word) for word in rjieba.cut(sentence)])

@@ -1,0 +1,1 @@
+"""The shipped recipes. Each file defines `get_config`."""

@@ -1,0 +1,14 @@
+"""BERT with 2 layers of width 128, which trains on a laptop in minutes. All values are our choice.
+
+python -m plmx.main --config experiments/bert_tiny.py
+"""
+
+from plmx.config import defaults
+
+
+def get_config() -> defaults.Config:
+  config = defaults.pretraining(encoder="bert", size="tiny")
+  config.optimizer.learning_rate = 2e-3
+  config.steps = 400
+  config.eval_every = config.checkpoint_every = 200
+  return config

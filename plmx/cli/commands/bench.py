@@ -1,0 +1,19 @@
+"""Time an experiment's real training step."""
+
+import argparse
+from typing import Any
+
+from plmx.cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+  common.add_config_arguments(parser)
+  parser.add_argument(
+    "--steps", type=common.positive, default=10, metavar="N", help="steps to time (default: 10)"
+  )
+
+
+def run(arguments: argparse.Namespace) -> Any:
+  from plmx.train.bench import bench
+
+  return bench(common.load_config(arguments), arguments.steps)

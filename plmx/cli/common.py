@@ -1,0 +1,61 @@
+"""What all commands share: config flags, JSON results and exit statuses."""
+
+import argparse
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from plmx import files
+from plmx.errors import Error
+
+
+class Parser(argparse.ArgumentParser):
+  # An abbreviation that works today would break when a later flag shares its start.
+  __init__: Any = functools.partialmethod(argparse.ArgumentParser.__init__, allow_abbrev=False)
+
+
+def positive(text: str) -> int:
+  if not text.isdecimal() or int(text) < 1:
+    raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, but got {text!r}")
+  return int(text)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+  parser.add_argument(
+    "--config",
+    required=True,
+    metavar="FILE[:VARIANT]",
+    help="an experiment file, or the name of a shipped one; --config.KEY=VALUE changes a setting",
+  )
+
+
+def load_config(arguments: argparse.Namespace) -> Any:
+  from plmx.config.loading import get_config
+  from plmx.config.overrides import apply_flags
+
+  config = get_config(arguments.config)
+  apply_flags(config, arguments.overrides)
+  return config
+
+
+def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
+  """Calls the chosen `run` and prints its result as JSON: an iterator gives a line for each item."""
+  arguments, overrides = parser.parse_known_args(argv)
+  if overrides and "config" not in arguments:
+    parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+  arguments.overrides = overrides
+  try:
+    result = arguments.run(arguments)
+    for item in result if isinstance(result, Iterator) else [result]:
+      print(files.to_json(item))
+    sys.stdout.flush()
+  except Error as error:
+    print(f"plmx: error: {error}", file=sys.stderr)
+    return 2
+  except KeyboardInterrupt:
+    return 130
+  except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+  return 0

@@ -1,0 +1,1 @@
+"""Settings: their defaults, how experiments and flags change them, and their checks."""

@@ -1,0 +1,50 @@
+"""The configs that experiment files start from. They are locked, so a mistyped key is an error."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+from plmx.config.keys import data, encoder, trainer
+from plmx.config.keys import pretraining as pretraining_keys
+from plmx.config.setting import Setting
+from plmx.errors import Error, suggestion
+
+Config = Any  # A ConfigDict, whose keys no type checker can know.
+SIZES = {
+  "tiny": {"num_layers": 2, "hidden_size": 128, "num_heads": 2, "mlp_size": 512},
+  "base": {"num_layers": 12, "hidden_size": 768, "num_heads": 12, "mlp_size": 3072},
+  "large": {"num_layers": 24, "hidden_size": 1024, "num_heads": 16, "mlp_size": 4096},
+}
+_TEXT = trainer.SETTINGS | encoder.SETTINGS | data.SETTINGS
+
+
+def from_settings(settings: Mapping[str, Setting]) -> Config:
+  """A locked ConfigDict with each key at its default."""
+  config = ConfigDict()
+  for key, setting in settings.items():
+    *groups, name = key.split(".")
+    node: Any = config
+    for group in groups:
+      if group not in node:
+        node[group] = ConfigDict()
+      node = node[group]
+    node[name] = FieldReference(setting.default, field_type=setting.kind)
+  return config.lock()
+
+
+def training(kind: Any) -> Config:
+  """The trainer's keys alone, for a task of your own. Add its keys under `config.unlocked()`."""
+  config = from_settings(trainer.SETTINGS)
+  config.task.kind = kind
+  return config
+
+
+def pretraining(encoder: str, size: str) -> Config:
+  """Masked language modelling with next-sentence pairs, on an encoder of one of the `SIZES`."""
+  if size not in SIZES:
+    raise Error(f"There is no model size {size!r}. {suggestion(size, SIZES)}")
+  config = from_settings(_TEXT | pretraining_keys.SETTINGS)
+  config.model.encoder = encoder
+  config.model.update(SIZES[size])
+  return config

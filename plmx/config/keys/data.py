@@ -1,0 +1,24 @@
+"""The keys of every task that reads text. A run compares its data by content, so paths may change."""
+
+from plmx.config.setting import Setting, at_least
+
+SETTINGS = {
+  "data.path": Setting(
+    object,
+    None,
+    "A prepared corpus, or raw files, which are prepared on first use and cached. "
+    "Unset: the built-in sample.",
+    may_change=True,
+  ),
+  "data.eval_path": Setting(
+    object, None, "The data to evaluate on. Unset: held-out documents.", may_change=True
+  ),
+  "data.tokenizer": Setting(
+    object,
+    None,
+    "A vocabulary file, a folder or a Hugging Face id. Unset: the corpus's, or else "
+    "one is trained.",
+    may_change=True,
+  ),
+  "data.seq_len": Setting(int, 128, "Tokens in a row, special tokens included.", at_least(8)),
+}

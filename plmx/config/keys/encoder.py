@@ -1,0 +1,47 @@
+"""The keys of a text encoder."""
+
+from plmx.config.setting import BELOW_ONE, POSITIVE, Setting, at_least, one_of
+
+SETTINGS = {
+  "model.encoder": Setting(
+    str, "bert", "`bert`, `nezha`, or the position baselines `sinusoid` and `learned_relative`."
+  ),
+  "model.num_layers": Setting(int, 12, "Transformer layers.", at_least(1)),
+  "model.hidden_size": Setting(int, 768, "Width of the hidden states.", at_least(1)),
+  "model.num_heads": Setting(int, 12, "Attention heads.", at_least(1)),
+  "model.mlp_size": Setting(int, 3072, "Width of the feed-forward layers.", at_least(1)),
+  "model.vocab_size": Setting(
+    int,
+    None,
+    "Rows of the word table. Unset: the tokenizer's size. Extra rows are never predicted.",
+    at_least(1),
+  ),
+  "model.max_positions": Setting(int, 512, "Rows of BERT's position table.", at_least(1)),
+  "model.position_offset": Setting(
+    int, 0, "The first token's row in that table: 2 for RoBERTa.", at_least(0)
+  ),
+  "model.num_token_types": Setting(int, 2, "Rows of the segment table.", at_least(1)),
+  "model.relative_clip": Setting(
+    int,
+    64,
+    "The distance at which relative positions are clipped, as in NEZHA's released code. "
+    "0 is the paper's unclipped form.",
+    at_least(0),
+  ),
+  "model.activation": Setting(
+    str, "gelu", "The exact GELU, or its tanh approximation.", one_of("gelu", "gelu_tanh")
+  ),
+  "model.norm_epsilon": Setting(float, 1e-12, "LayerNorm's epsilon.", POSITIVE),
+  "model.init_std": Setting(
+    float, 0.02, "Scale of the truncated normal that new weights follow.", POSITIVE
+  ),
+  "model.dropout": Setting(float, 0.1, "Dropout on hidden states.", BELOW_ONE),
+  "model.attention_dropout": Setting(float, 0.1, "Dropout on attention probabilities.", BELOW_ONE),
+  "model.attention": Setting(
+    object,
+    "auto",
+    "`auto`, `fused`, `xla`, `reference`, or your own function.",
+    may_change=True,
+    is_code=True,
+  ),
+}

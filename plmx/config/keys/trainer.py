@@ -1,0 +1,108 @@
+"""The keys of every run."""
+
+from plmx.config.setting import BELOW_ONE, FRACTION, POSITIVE, Rule, Setting, at_least, one_of
+
+_AXIS = Rule(lambda size: size == -1 or size >= 1, "at least 1, or -1 for the remaining devices")
+_SEED = Rule(lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
+
+SETTINGS = {
+  "task.kind": Setting(
+    object, "pretrain", "What is learned: a built-in kind, or your own `plmx.Task`.", is_code=True
+  ),
+  "seed": Setting(int, 0, "Decides the weights, the order of rows, masks and dropout.", _SEED),
+  "steps": Setting(int, 1000, "Optimizer steps.", at_least(1)),
+  "batch_size": Setting(int, 32, "Rows in a step, over all devices.", at_least(1)),
+  "microbatch_size": Setting(
+    int,
+    0,
+    "Rows per device per pass; the rest is accumulated. 0 picks the largest that fits.",
+    at_least(0),
+    may_change=True,
+  ),
+  "stop_at_step": Setting(
+    int,
+    None,
+    "Save and exit at this step, with the schedule unchanged.",
+    at_least(1),
+    may_change=True,
+  ),
+  "log_every": Setting(
+    int, 50, "Steps between lines of metrics.jsonl.", at_least(1), may_change=True
+  ),
+  "eval_every": Setting(
+    int,
+    1000,
+    "Steps between evaluations; 0 evaluates only at the end.",
+    at_least(0),
+    may_change=True,
+  ),
+  "checkpoint_every": Setting(
+    int, 1000, "Steps between checkpoints; 0 leaves it to the clock.", at_least(0), may_change=True
+  ),
+  "checkpoint_minutes": Setting(
+    float, 15.0, "Also save when this long has passed; 0 never does.", at_least(0), may_change=True
+  ),
+  "keep_checkpoints": Setting(
+    int, 2, "How many checkpoints are kept.", at_least(1), may_change=True
+  ),
+  "deterministic": Setting(
+    bool,
+    False,
+    "Use only GPU operations that repeat bit for bit. CPUs and TPUs always do.",
+    may_change=True,
+  ),
+  "model.dtype": Setting(
+    str,
+    "auto",
+    "The type of matrix products. Weights, softmax, norms and losses stay float32.",
+    one_of("auto", "float32", "bfloat16", "float16"),
+  ),
+  "model.remat": Setting(
+    str,
+    "auto",
+    "`layers` recomputes each layer in the backward pass; `auto` does so only if one "
+    "row would not fit.",
+    one_of("auto", "none", "layers"),
+    may_change=True,
+  ),
+  "optimizer.name": Setting(
+    str,
+    "adamw",
+    "`lamb_nezha` is the form in NEZHA's code; it needs far lower rates than `lamb`.",
+    one_of("adamw", "lamb", "lamb_nezha", "sgd", "momentum", "adagrad", "rmsprop"),
+  ),
+  "optimizer.learning_rate": Setting(float, 1e-4, "The peak rate.", at_least(0)),
+  "optimizer.schedule": Setting(
+    str,
+    "linear",
+    "How the rate falls to 0 after the warm-up.",
+    one_of("linear", "cosine", "constant"),
+  ),
+  "optimizer.warmup_steps": Setting(int, None, "Steps of linear warm-up.", at_least(0)),
+  "optimizer.warmup_fraction": Setting(
+    float, None, "The warm-up as a share of `steps`. With neither set, it is 0.1.", FRACTION
+  ),
+  "optimizer.weight_decay": Setting(
+    float, 0.01, "Decoupled decay of everything but biases and norms.", at_least(0)
+  ),
+  "optimizer.clip_norm": Setting(
+    float, 1.0, "Limit on the gradient's norm; 0 is none.", at_least(0)
+  ),
+  "optimizer.beta1": Setting(float, 0.9, "Decay of the gradient's average.", BELOW_ONE),
+  "optimizer.beta2": Setting(float, 0.999, "Decay of the squared gradient's average.", BELOW_ONE),
+  "optimizer.epsilon": Setting(float, 1e-6, "Guards the division by that average.", POSITIVE),
+  "optimizer.bias_correction": Setting(
+    bool, True, "For `adamw`. BERT's code has none, so its early steps are up to 6.6 times larger."
+  ),
+  "mesh.data": Setting(int, -1, "Devices that each hold all weights.", _AXIS, may_change=True),
+  "mesh.fsdp": Setting(
+    int,
+    1,
+    "Devices that split the rows, the weights and the optimizer state.",
+    _AXIS,
+    may_change=True,
+  ),
+  "mesh.tensor": Setting(
+    int, 1, "Devices that split the heads and the MLP width.", _AXIS, may_change=True
+  ),
+}

@@ -1,0 +1,25 @@
+"""Checks that need nothing but the config."""
+
+from typing import Any
+
+from plmx.config.flat import flatten
+from plmx.config.keys import all_settings
+from plmx.errors import Error
+
+
+def validate(config: Any) -> None:
+  settings = all_settings()
+  for key, value in flatten(config).items():
+    setting = settings.get(key)
+    if setting is None or (value is None and setting.default is None):
+      continue
+    if value is None:
+      raise Error(f"{key} is unset, but needs a value. {setting.meaning}")
+    if setting.rule and not setting.rule.holds(value):
+      raise Error(f"{key} is {value!r}, but it must be {setting.rule.words}.")
+  optimizer = config.optimizer
+  if optimizer.warmup_steps is not None and optimizer.warmup_fraction is not None:
+    raise Error(
+      f"optimizer.warmup_steps ({optimizer.warmup_steps}) and optimizer.warmup_fraction "
+      f"({optimizer.warmup_fraction}) are both set. Set one of them to None."
+    )

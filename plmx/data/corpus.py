@@ -1,0 +1,110 @@
+"""The corpus store: text tokenized once, as memory-mapped .npy columns. See docs/data.md."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt8, UInt64
+
+from plmx import files
+from plmx.data.tokenizer import Tokenizer
+from plmx.data.tokenizer_files import load_tokenizer
+from plmx.errors import Error
+
+FORMAT, FORMAT_VERSION = "corpus", 1
+MANIFEST = "manifest.json"
+_MOST_HELD_OUT = 2000
+
+
+def hash_id(document_id: str) -> int:
+  return int.from_bytes(hashlib.blake2b(document_id.encode(), digest_size=8).digest(), "little")
+
+
+def is_corpus(path: files.PathLike) -> bool:
+  return Path(path, MANIFEST).is_file() and any(Path(path).glob("*.npy"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Strings:
+  """A column of strings, as their UTF-8 bytes end to end."""
+
+  utf8: UInt8[np.ndarray, "bytes"]
+  bounds: Int[np.ndarray, "N+1"]
+
+  def __len__(self) -> int:
+    return len(self.bounds) - 1
+
+  def __getitem__(self, index: int) -> str:
+    return self.utf8[self.bounds[index] : self.bounds[index + 1]].tobytes().decode()
+
+
+class Corpus:
+  """A prepared corpus. In each `*_bounds` column, item n is the range bounds[n] to bounds[n + 1]."""
+
+  def __init__(self, path: files.PathLike) -> None:
+    self.path = Path(path)
+    self.name = str(path)  # What messages call it: for a cached corpus, its raw files.
+    self.manifest: dict[str, Any] = files.read_versioned(
+      self.path / MANIFEST, FORMAT, FORMAT_VERSION
+    )
+    self.tokens: Int[np.ndarray, "T"] = self._column("tokens")
+    self.word_starts: Bool[np.ndarray, "T"] = self._column("word_starts")
+    self.sentence_bounds: Int[np.ndarray, "S+1"] = self._column("sentence_bounds")  # In tokens.
+    self.document_bounds: Int[np.ndarray, "N+1"] = self._column("document_bounds")  # In sentences.
+    self.id_hashes: UInt64[np.ndarray, "N"] = self._column("id_hashes")
+    self.link_bounds: Int[np.ndarray, "N+1"] = self._column("link_bounds")
+    self.links: Int[np.ndarray, "E"] = self._column("links")  # The documents linked to.
+    self.mention_starts: Int[np.ndarray, "M"] = self._column("mention_starts")  # In tokens; sorted.
+    self.mention_stops: Int[np.ndarray, "M"] = self._column("mention_stops")
+    self.mention_entities: Int[np.ndarray, "M"] = self._column("mention_entities")
+    self.ids, self.titles, self.entities = (
+      Strings(self._column(name), self._column(f"{name}_bounds"))
+      for name in ("ids", "titles", "entities")
+    )
+
+  def _column(self, name: str) -> np.ndarray:
+    path = self.path / f"{name}.npy"
+    try:
+      column = np.asarray(np.load(path, mmap_mode="r"))
+      expected = self.manifest["columns"][name]["length"]
+      if len(column) != expected:
+        raise ValueError(f"{len(column)} entries, where the manifest says {expected}")
+    except (OSError, ValueError, EOFError, KeyError) as error:
+      raise Error(
+        f"{path} is missing or damaged ({error}). Copy or prepare the corpus again."
+      ) from None
+    return column
+
+  @property
+  def num_documents(self) -> int:
+    return len(self.id_hashes)
+
+  @functools.cached_property
+  def token_bounds(self) -> Int[np.ndarray, "N+1"]:
+    """Each document's range of tokens."""
+    return self.sentence_bounds[self.document_bounds]
+
+  @functools.cached_property
+  def tokenizer(self) -> Tokenizer:
+    tokenizer = load_tokenizer(self.path)
+    if tokenizer.fingerprint != self.manifest["tokenizer"]["fingerprint"]:
+      raise Error(
+        f"The tokenizer files in {self.path} are not those it was prepared with. Restore them, or "
+        "prepare the corpus again."
+      )
+    return tokenizer
+
+  @property
+  def fingerprint(self) -> str:
+    """A hash of the content, which is the same wherever the corpus lies."""
+    return hashlib.sha256(json.dumps(self.manifest["columns"], sort_keys=True).encode()).hexdigest()
+
+  def split(self, fraction: float) -> tuple[Int[np.ndarray, "train"], Int[np.ndarray, "held_out"]]:
+    """The documents to train on, and those held out: the ones whose ids hash lowest."""
+    count = min(max(round(fraction * self.num_documents), 2), _MOST_HELD_OUT, self.num_documents)
+    held_out = self.id_hashes <= np.partition(self.id_hashes, count - 1)[count - 1]
+    return np.flatnonzero(~held_out), np.flatnonzero(held_out)

@@ -1,0 +1,35 @@
+"""Files of a model, from a local folder or the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from plmx.errors import Error
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_ENDINGS = (".txt", ".json", ".model", ".bin", ".safetensors")
+
+
+def model_file(source: str, name: str) -> Path | None:
+  """The file `name` of a folder or hub id, downloaded if need be; None if it has no such file."""
+  if Path(source).is_dir():
+    return Path(source, name) if Path(source, name).is_file() else None
+  if Path(source).exists() or not _HUB_ID.fullmatch(source) or source.endswith(_FILE_ENDINGS):
+    raise Error(f"{source} is neither an existing folder nor a Hugging Face id. Check the path.")
+
+  import huggingface_hub
+  from huggingface_hub import errors
+
+  try:
+    return Path(huggingface_hub.hf_hub_download(source, name))
+  except errors.LocalEntryNotFoundError:
+    if huggingface_hub.try_to_load_from_cache(source, name) is not None:
+      return None  # The cache remembers that the model has no such file.
+    problem = "the hub cannot be reached and it is not in the local cache"
+  except errors.EntryNotFoundError:
+    return None
+  except Exception as error:  # The hub's HTTP client, and so its exceptions, vary by version.
+    problem = f"the hub answered: {str(error).strip().splitlines()[0]}"
+  raise Error(
+    f"{source} is not a local folder, and {problem}. Check the name and the network, or download "
+    "the model elsewhere and give its folder."
+  )

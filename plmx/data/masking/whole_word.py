@@ -1,0 +1,11 @@
+"""The tokens of a word are chosen together. Chinese words are jieba's, stored with the corpus."""
+
+import numpy as np
+from jaxtyping import Bool
+
+from plmx.data.masking import Candidates, choose_units
+from plmx.data.random import RowRandom
+
+
+def choose(candidates: Candidates, random: RowRandom) -> Bool[np.ndarray, "B L"]:
+  return choose_units(candidates, candidates.word_starts, random)

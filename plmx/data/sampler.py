@@ -1,0 +1,110 @@
+"""Masked-LM rows, built a whole batch at a time as a pure function of (seed, row counter)."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from plmx.data.chunks import Documents
+from plmx.data.layout import Rows
+from plmx.data.masking import Candidates, Masking
+from plmx.data.pairs import PairScheme
+from plmx.data.random import RowRandom, shuffled
+from plmx.errors import Error
+
+_MASKED, _RANDOM = 0.8, 0.1  # Shares of the chosen tokens. The rest are predicted unchanged.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+  """The `data.*` settings, with the schemes looked up."""
+
+  seq_len: int
+  pairs: type[PairScheme]
+  masking: Masking
+  mask_rate: float = 0.15
+  max_predictions: int | None = None
+  short_rate: float = 0.1
+
+  @property
+  def num_predictions(self) -> int:
+    return min(self.max_predictions or math.ceil(self.mask_rate * self.seq_len), self.seq_len)
+
+
+class Sampler:
+  """An endless stream of rows. Each epoch visits every chunk once, with new pairs and masks."""
+
+  def __init__(self, documents: Documents, recipe: Recipe, seed: int) -> None:
+    self._corpus, self._recipe, self._seed = documents.corpus, recipe, seed
+    self._tokenizer = documents.corpus.tokenizer
+    self._mask_id = self._tokenizer.special("mask")
+    self.layout = self._tokenizer.layout(recipe.pairs.num_segments)
+    self._pairs = recipe.pairs(
+      documents, recipe.seq_len - self.layout.num_special, recipe.short_rate
+    )
+
+  @property
+  def rows_per_epoch(self) -> int:
+    return len(self._pairs.chunks)
+
+  def rows(self, counters: Int[np.ndarray, "B"]) -> dict[str, np.ndarray]:
+    """The rows at these places in the stream."""
+    random, length = RowRandom.of(self._seed, counters), self._recipe.seq_len
+    chunks = self._pairs.chunks[shuffled(self._seed, counters, self.rows_per_epoch)]
+    segments = self._pairs.draw(chunks, random)
+    rows = self.layout.assemble(self._corpus.tokens, segments.spans, length)
+    columns = np.arange(length, dtype=np.int32)
+    return {
+      **self._corrupt(rows.ids, self._choose(rows, random), random),
+      "type_ids": rows.type_ids,
+      "segment_ids": (columns < rows.lengths[:, None]).astype(np.int32),
+      "position_ids": np.tile(columns, (len(counters), 1)),
+      "class_positions": rows.class_positions,
+      "pair_labels": segments.labels,
+      "keys": random.dropout_keys(),
+    }
+
+  def _choose(self, rows: Rows, random: RowRandom) -> Bool[np.ndarray, "B L"]:
+    recipe, allowed = self._recipe, rows.sources >= 0
+    word_starts = self._corpus.word_starts[rows.sources] | ~np.roll(allowed, 1, axis=1)
+    word_starts[:, 0] = True
+    budget = np.clip(np.rint(recipe.mask_rate * rows.lengths), 1, recipe.num_predictions).astype(
+      np.int64
+    )
+    candidates = Candidates(
+      rows.ids, allowed, word_starts & allowed, budget, rows.sources, self._corpus
+    )
+    chosen = np.asarray(recipe.masking(candidates, random))
+    if chosen.shape != allowed.shape or chosen.dtype != bool or (chosen & ~allowed).any():
+      raise Error(
+        f"data.masking must return booleans of shape {allowed.shape} that are true only where "
+        f"`allowed` is, but gave {chosen.dtype} of shape {chosen.shape}."
+      )
+    if chosen.sum(1).max() > recipe.num_predictions:
+      raise Error(
+        f"data.masking chose {chosen.sum(1).max()} tokens of a row, but there is room for "
+        f"{recipe.num_predictions}. Keep to `budget`, or raise data.max_predictions."
+      )
+    return chosen
+
+  def _corrupt(
+    self, ids: Int[np.ndarray, "B L"], chosen: Bool[np.ndarray, "B L"], random: RowRandom
+  ) -> dict[str, np.ndarray]:
+    width, ordinary = self._recipe.num_predictions, self._tokenizer.ordinary_ids
+    is_target = np.arange(width) < chosen.sum(1)[:, None]
+    positions, targets = np.zeros((2, *is_target.shape), np.int32)
+    positions[is_target], targets[is_target] = np.nonzero(chosen)[1], ids[chosen]
+    fate = random.uniform("fate", width)
+    random_ids = ordinary[random.below("random id", len(ordinary), width)]
+    shown = np.select(
+      [fate < _MASKED, fate < _MASKED + _RANDOM], [self._mask_id, random_ids], targets
+    )
+    corrupted = ids.copy()
+    corrupted[chosen] = shown[is_target]
+    return {
+      "ids": corrupted,
+      "target_positions": positions,
+      "targets": targets,
+      "is_target": is_target,
+    }

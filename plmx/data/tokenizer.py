@@ -1,0 +1,108 @@
+"""A vocabulary with its normalisation, its special tokens and its row layouts."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from jaxtyping import Int
+
+from plmx import files
+from plmx.data.layout import Layout, Slot
+from plmx.errors import Error
+
+_SPELLINGS = {
+  "pad": ("[PAD]", "<pad>"),
+  "unk": ("[UNK]", "<unk>"),
+  "cls": ("[CLS]", "<cls>", "<s>"),
+  "sep": ("[SEP]", "<sep>", "</s>"),
+  "mask": ("[MASK]", "<mask>"),
+}
+# Its ids differ between tokenizers that share a vocabulary but not their normalisation.
+_PROBE = "The Café  naïve e\u0301 ＡＢ don't ``U.S.A.'' 3.14 中文分词。\tＥnd"
+
+
+class Tokenizer:
+  """Wraps a `tokenizers.Tokenizer`. `source` names it in messages."""
+
+  def __init__(self, backend: tokenizers.Tokenizer, source: str) -> None:
+    # Some released files cut and pad every text to 128 tokens.
+    backend.no_truncation()
+    backend.no_padding()
+    self.backend, self.source = backend, source
+
+  @functools.cached_property
+  def vocab_size(self) -> int:
+    return max(self.backend.get_vocab().values()) + 1
+
+  def find_special(self, role: str) -> int | None:
+    """The id of the `pad`, `unk`, `cls`, `sep` or `mask` token, if there is one."""
+    ids = (self.backend.token_to_id(spelling) for spelling in _SPELLINGS[role])
+    return next((found for found in ids if found is not None), None)
+
+  def special(self, role: str) -> int:
+    found = self.find_special(role)
+    if found is None:
+      raise Error(
+        f"The vocabulary of {self.source} has no {' or '.join(_SPELLINGS[role])} token. Add it, or "
+        "use a tokenizer made for an encoder."
+      )
+    return found
+
+  @functools.cached_property
+  def ordinary_ids(self) -> Int[np.ndarray, "N"]:
+    """Every id but those of special tokens."""
+    added = self.backend.get_added_tokens_decoder()
+    special = {i for i, token in added.items() if token.special} | set(
+      map(self.find_special, _SPELLINGS)
+    )
+    return np.array(sorted(set(self.backend.get_vocab().values()) - special), np.int32)
+
+  def layout(self, num_segments: int) -> Layout:
+    """The tokenizer's own template for one segment or two, found by encoding a word as each."""
+    encoding = self.backend.encode(*["a"] * num_segments)
+    slots: list[Slot] = []
+    for token_id, is_special, type_id in zip(
+      encoding.ids, encoding.special_tokens_mask, encoding.type_ids, strict=True
+    ):
+      if is_special:
+        slots.append(Slot(token_id, None, type_id))
+      elif not slots or slots[-1].segment is None:
+        slots.append(Slot(None, sum(slot.segment is not None for slot in slots), type_id))
+    if len(slots) <= num_segments:
+      raise Error(
+        f"The tokenizer of {self.source} adds no class or separator tokens. Use one made for an encoder."
+      )
+    return Layout(tuple(slots), self.special("pad"))
+
+  @functools.cached_property
+  def _literal_backend(self) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+    backend.encode_special_tokens = True
+    return backend
+
+  def encode_plain(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    """With no special tokens: none is added, and a literal `[MASK]` in a text is just text."""
+    return self._literal_backend.encode_batch(texts, add_special_tokens=False)
+
+  def pieces(self, ids: Sequence[int] | Int[np.ndarray, "N"]) -> list[str]:
+    return [self.backend.id_to_token(int(i)) or f"<{i}>" for i in ids]
+
+  @functools.cached_property
+  def fingerprint(self) -> str:
+    """A hash of what the tokenizer does, which is the same however it was stored."""
+    vocabulary = sorted((i, piece) for piece, i in self.backend.get_vocab().items())
+    behaviour = [vocabulary, self.backend.encode(_PROBE, _PROBE).ids]
+    return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()
+
+  def save(self, folder: Path) -> None:
+    """As files that `load_tokenizer` and transformers' AutoTokenizer both read."""
+    found = {role: self.find_special(role) for role in _SPELLINGS}
+    settings = {f"{role}_token": self.pieces([i])[0] for role, i in found.items() if i is not None}
+    files.write_text(folder / "tokenizer.json", self.backend.to_str())
+    files.write_json(
+      folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
+    )

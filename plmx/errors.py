@@ -1,0 +1,15 @@
+"""The one exception that a user's mistake raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+  """A mistake the user can mend. The message names the place, what was found and the way out."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+  """A sentence that offers the nearest of the `known` names, or all of them."""
+  names = sorted(known)
+  nearest = difflib.get_close_matches(name, names, n=1)
+  return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."

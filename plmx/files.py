@@ -1,0 +1,105 @@
+"""Outputs that appear whole or not at all, versioned JSON, and the cache folder."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plmx.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_folder(name: str) -> Path:
+  """A folder for things that can be made again: under $PLMX_CACHE, or else ~/.cache/plmx."""
+  default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plmx"
+  return make_folder(
+    Path(os.environ.get("PLMX_CACHE") or default) / name, "Set PLMX_CACHE to another."
+  )
+
+
+def make_folder(path: Path, way_out: str = "Choose a place you can write to.") -> Path:
+  try:
+    path.mkdir(parents=True, exist_ok=True)
+  except OSError as error:
+    raise Error(f"Cannot create the folder {path}: {error.strerror}. {way_out}") from None
+  return path
+
+
+def _draft_of(path: Path) -> Path:
+  return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_text(path: Path, text: str) -> None:
+  """Replaces `path` in one step, so that a crash leaves the old text or the new."""
+  draft = _draft_of(path)
+  try:
+    with open(draft, "w", encoding="utf-8") as file:
+      file.write(text)
+      file.flush()
+      os.fsync(file.fileno())
+    draft.replace(path)
+  finally:
+    draft.unlink(missing_ok=True)
+
+
+def require_empty(path: Path) -> None:
+  if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    raise Error(f"{path} already exists and is not an empty folder. Remove it, or choose another.")
+
+
+@contextlib.contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+  """Yields a draft folder, which becomes `path` if the block succeeds. Overwrites nothing."""
+  require_empty(Path(path))
+  final = Path(path).resolve()
+  draft = make_folder(_draft_of(final))
+  try:
+    yield draft
+    draft.replace(final)
+  finally:
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _finite(value: Any) -> Any:
+  if isinstance(value, dict):
+    return {key: _finite(item) for key, item in value.items()}
+  if isinstance(value, list | tuple):
+    return [_finite(item) for item in value]
+  return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+  """Strict JSON, which has no NaN or infinity: they become null."""
+  return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+  write_text(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+  try:
+    return json.loads(path.read_bytes())
+  except OSError as error:
+    raise Error(f"Cannot read {path}: {error.strerror}.") from None
+  except ValueError as error:
+    raise Error(f"{path} is not valid JSON ({error}). Restore it from a good copy.") from None
+
+
+def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+  """The JSON header of one of plmx's stored formats."""
+  header = read_json(path)
+  if not isinstance(header, dict) or header.get("format") != kind:
+    raise Error(f"{path} was not written by plmx as part of a {kind}. Point at another folder.")
+  if header.get("format_version") not in range(1, newest + 1):
+    raise Error(
+      f"{path} has format version {header.get('format_version')}, but this plmx reads up to "
+      f"{newest}. Upgrade plmx."
+    )
+  return header

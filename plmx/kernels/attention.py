@@ -1,0 +1,139 @@
+"""The signature of every attention form, the reference form and the portable XLA form."""
+
+import functools
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from plmx.kernels import positions
+from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.positions import LearnedDistances, Sinusoids
+
+# Finite, because a row of -inf gives NaN. Typed, because Triton mistypes Python scalars in where().
+NEVER = np.float32(-1e30)
+
+
+class Attention(Protocol):
+  """A query sees the keys of its own segment. Segment 0 is padding, which sees and shows nothing.
+
+  A query with no key to see gives zeros.
+  """
+
+  def __call__(
+    self,
+    query: Float[Array, "B Lq H K"],
+    key: Float[Array, "B Lk H K"],
+    value: Float[Array, "B Lk H K"],
+    query_segments: Int[Array, "B Lq"],
+    key_segments: Int[Array, "B Lk"],
+    relative: Sinusoids | LearnedDistances | None = None,
+    dropout: AttentionDropout | None = None,
+  ) -> Float[Array, "B Lq H K"]: ...
+
+
+def segment_softmax(
+  scores: Float[Array, "B H Lq Lk"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  dropout: AttentionDropout | None,
+) -> Float[Array, "B H Lq Lk"]:
+  """Float32 probabilities over the keys that each query may see, after dropout."""
+  keys = key_segments[:, None, None, :]
+  visible = (query_segments[:, None, :, None] == keys) & (keys > 0)
+  probabilities = jax.nn.softmax(jnp.where(visible, scores.astype(jnp.float32), NEVER))
+  probabilities = jnp.where(visible, probabilities, 0)
+  return dropout(probabilities) if dropout else probabilities
+
+
+_scores = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def _distances(num_queries: int, num_keys: int) -> Int[Array, "Lq Lk"]:
+  """Key position minus query position."""
+  return (
+    jnp.arange(num_keys) - jnp.asarray(positions.query_positions(num_queries, num_keys))[:, None]
+  )
+
+
+def _pair_vectors(
+  relative: Sinusoids | LearnedDistances, num_queries: int, num_keys: int, width: int
+) -> tuple[Float[Array, "Lq Lk K"], Float[Array, "Lq Lk K"]]:
+  """The vectors added to key j, and to value j, as query i sees them."""
+  if isinstance(relative, LearnedDistances):
+    for_keys, for_values = relative
+  elif relative.clip is None:
+    reach = max(num_queries, num_keys)
+    for_keys = for_values = positions.sinusoid(np.arange(-reach, reach + 1), width)
+  else:
+    for_keys = for_values = positions.sinusoid(np.arange(2 * relative.clip + 1), width)
+  radius = len(for_keys) // 2
+  rows = jnp.clip(_distances(num_queries, num_keys), -radius, radius) + radius
+  return jnp.asarray(for_keys)[rows], jnp.asarray(for_values)[rows]
+
+
+def reference_attention(
+  query: Float[Array, "B Lq H K"],
+  key: Float[Array, "B Lk H K"],
+  value: Float[Array, "B Lk H K"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  relative: Sinusoids | LearnedDistances | None = None,
+  dropout: AttentionDropout | None = None,
+) -> Float[Array, "B Lq H K"]:
+  """As the papers write it: z_i = sum_j p_ij (v_j + a_ij), p_i = softmax(q_i . (k_j + a_ij) / √K)."""
+  dtype, width = query.dtype, query.shape[-1]
+  scores = _scores("bihk,bjhk->bhij", query, key)
+  if relative is not None:
+    for_keys, for_values = _pair_vectors(relative, query.shape[1], key.shape[1], width)
+    scores += _scores("bihk,ijk->bhij", query, for_keys.astype(dtype))
+  weights = segment_softmax(scores * width**-0.5, query_segments, key_segments, dropout)
+  mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+  if relative is not None:
+    mixed += jnp.einsum("bhij,ijk->bihk", weights.astype(dtype), for_values.astype(dtype))
+  return mixed
+
+
+def _rotate(
+  x: Float[Array, "B Lq H K"], tables: positions.RotationTables, sign: int
+) -> Float[Array, "B Lq H K"]:
+  swapped = x @ tables.swap.astype(x.dtype)
+  return (x * tables.cos[:, None] + swapped * (sign * tables.sin[:, None])).astype(x.dtype)
+
+
+@jax.jit
+def xla_attention(
+  query: Float[Array, "B Lq H K"],
+  key: Float[Array, "B Lk H K"],
+  value: Float[Array, "B Lk H K"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  relative: Sinusoids | LearnedDistances | None = None,
+  dropout: AttentionDropout | None = None,
+) -> Float[Array, "B Lq H K"]:
+  """Products and selects only: a rotation inside the clipping band, two constant rows outside it."""
+  if relative is None:
+    return reference_attention(query, key, value, query_segments, key_segments, None, dropout)
+  if isinstance(relative, LearnedDistances):
+    raise TypeError("Learned relative positions have only the reference form.")
+  dtype, (_, num_queries, _, width), num_keys = query.dtype, query.shape, key.shape[1]
+  tables = positions.rotation_tables(
+    relative, positions.query_positions(num_queries, num_keys), np.arange(num_keys), width
+  )
+  key_rows, edges = tables.keys.astype(dtype), tables.edges.astype(dtype)
+  distances = _distances(num_queries, num_keys)
+  sides = [] if relative.clip is None else [distances < -relative.clip, distances > relative.clip]
+
+  term = _scores("bihk,jk->bhij", _rotate(query, tables, 1), key_rows)
+  for side, edge in zip(sides, edges, strict=False):
+    term = jnp.where(side, _scores("bihk,k->bhi", query, edge)[..., None], term)
+  scores = (_scores("bihk,bjhk->bhij", query, key) + term) * width**-0.5
+  weights = segment_softmax(scores, query_segments, key_segments, dropout)
+
+  mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+  for side, edge in zip(sides, edges, strict=False):
+    mixed += jnp.einsum("bhi,k->bihk", weights.sum(-1, where=side).astype(dtype), edge)
+    weights = jnp.where(side, 0, weights)
+  return mixed + _rotate(jnp.einsum("bhij,jk->bihk", weights.astype(dtype), key_rows), tables, -1)

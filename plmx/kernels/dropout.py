@@ -1,0 +1,80 @@
+"""Counter-based dropout.
+
+A mask is a hash of (sequence key, position, layer, site, head or feature). It is therefore the same
+on any number of devices, in any micro-batch and in every attention form, and a backward pass can
+recompute it instead of storing it.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+_GOLDEN = np.uint32(0x9E3779B1)
+
+
+def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+  """MurmurHash3's finaliser: a bijection in which every input bit reaches every output bit."""
+  bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+  bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+  return bits ^ (bits >> 16)
+
+
+def fold_in(keys: UInt32[Array, "..."], data: int | Int[Array, "..."]) -> UInt32[Array, "..."]:
+  """New keys that are independent for each value of `data`; the two broadcast."""
+  return _mix(keys + _mix(jnp.asarray(data, jnp.uint32) + _GOLDEN))
+
+
+def _threshold(rate: float) -> np.uint32:
+  return np.uint32(int(rate * 2**32))
+
+
+def dropout(
+  x: Float[Array, "B L D"], rate: float, keys: UInt32[Array, "B L"] | None
+) -> Float[Array, "B L D"]:
+  """Zeroes features at `rate` and scales the rest up. Without keys, as in evaluation, a no-op."""
+  if keys is None or rate == 0:
+    return x
+  keep = fold_in(keys[..., None], jnp.arange(x.shape[-1])) >= _threshold(rate)
+  return jnp.where(keep, x / (1 - rate), 0)
+
+
+def keep_pairs(
+  row_bits: UInt32[Array, "... I"], column_bits: UInt32[Array, "... J"], rate: float
+) -> Bool[Array, "... I J"]:
+  """Which (row, column) pairs survive; swapping the two arguments transposes the mask.
+
+  This is tabulation hashing: both sides are already random, so one XOR makes any three pairs
+  independent, and the product breaks the tie between the four corners of a rectangle. It costs two
+  operations a pair, which matters inside an attention kernel.
+  """
+  return (row_bits[..., :, None] ^ column_bits[..., None, :]) * _GOLDEN >= _threshold(rate)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionDropout:
+  """Dropout on attention probabilities, as one random word per head and token."""
+
+  query_bits: UInt32[Array, "B H Lq"]
+  key_bits: UInt32[Array, "B H Lk"]
+  rate: float = dataclasses.field(metadata={"static": True})
+
+  @classmethod
+  def from_keys(
+    cls,
+    query_keys: UInt32[Array, "B Lq"],
+    key_keys: UInt32[Array, "B Lk"],
+    num_heads: int,
+    rate: float,
+  ) -> "AttentionDropout":
+    heads = jnp.arange(num_heads)[:, None]
+    return cls(
+      fold_in(query_keys[:, None], 2 * heads), fold_in(key_keys[:, None], 2 * heads + 1), rate
+    )
+
+  def __call__(self, probabilities: Float[Array, "B H Lq Lk"]) -> Float[Array, "B H Lq Lk"]:
+    keep = keep_pairs(self.query_bits, self.key_bits, self.rate)
+    return jnp.where(keep, probabilities / (1 - self.rate), 0)

@@ -1,0 +1,19 @@
+"""The names of the mesh axes, and how activations lie on them."""
+
+import jax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Shaped
+
+DATA, FSDP, TENSOR = AXES = ("data", "fsdp", "tensor")
+ROWS = (DATA, FSDP)  # The rows of a batch are split over both.
+
+
+def is_sharded() -> bool:
+  """Whether the code being traced runs under a mesh of several devices."""
+  mesh = jax.sharding.get_abstract_mesh()
+  return mesh.axis_names == AXES and mesh.size > 1
+
+
+def shard_by_row(x: Shaped[Array, "B ..."]) -> Shaped[Array, "B ..."]:
+  """Pins an activation to its rows' devices, so that FSDP moves weights and not activations."""
+  return jax.lax.with_sharding_constraint(x, PartitionSpec(ROWS)) if is_sharded() else x

@@ -1,0 +1,73 @@
+"""Relative positions on keys and values: NEZHA's fixed sinusoids and Shaw et al.'s learned tables.
+
+Write T(r) for the sinusoid row of r. By the angle-addition rules, T(j - a) is T(j) with each
+(sin, cos) pair turned by an angle that depends on a alone. With R_a that rotation:
+
+    q . T(j - a)          =  (R_a q) . T(j)
+    sum_j p_j T(j - a)    =  R_a^-1 sum_j p_j T(j)
+
+So the fast attention forms need only products with one [L, K] table, never an [L, L, K] tensor.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Sinusoids:
+  """NEZHA's functional relative positions (arXiv 1909.00204).
+
+  With `clip` = C, a key at j seen from i gets T(clip(j - i, -C, C) + C), as in the released code.
+  With `clip` = None it gets T(j - i), as in the paper. Weights suit only the form they learned with.
+  """
+
+  clip: int | None
+
+
+class LearnedDistances(NamedTuple):
+  """One learned row for each distance from -C to C (Shaw et al., arXiv 1803.02155)."""
+
+  for_keys: Float[Array, "R K"]
+  for_values: Float[Array, "R K"]
+
+
+def sinusoid(positions: Int[np.ndarray, "*N"], width: int) -> Float[np.ndarray, "*N K"]:
+  """T(position), with sin and cos interleaved. The angles are float64, so far positions are exact."""
+  angles = positions[..., None] * 10000.0 ** (-np.arange(0, width, 2) / width)
+  pairs = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
+  return pairs.reshape(*positions.shape, width).astype(np.float32)
+
+
+def query_positions(num_queries: int, num_keys: int) -> Int[np.ndarray, "Lq"]:
+  """Key j sits at position j. Queries line up with the last keys: prompts and memory come first."""
+  return np.arange(num_keys - num_queries, num_keys)
+
+
+class RotationTables(NamedTuple):
+  """The constants of the identity above. R x = x * cos + (x @ swap) * sin; R^-1 negates sin."""
+
+  cos: Float[np.ndarray, "Lq K"]
+  sin: Float[np.ndarray, "Lq K"]
+  swap: Float[np.ndarray, "K K"]
+  keys: Float[np.ndarray, "Lk K"]
+  edges: Float[np.ndarray, "2 K"]  # The rows of keys clipped on the left, and on the right.
+
+
+def rotation_tables(
+  relative: Sinusoids, queries: Int[np.ndarray, "Lq"], keys: Int[np.ndarray, "Lk"], width: int
+) -> RotationTables:
+  """The tables for queries and keys at the given positions."""
+  offset = relative.clip or 0
+  angles = sinusoid(queries - offset, width)
+  return RotationTables(
+    cos=np.repeat(angles[:, 1::2], 2, axis=1),
+    sin=np.repeat(angles[:, 0::2], 2, axis=1),
+    swap=np.kron(np.eye(width // 2), [[0, -1], [1, 0]]).astype(np.float32),
+    keys=sinusoid(keys, width),
+    edges=sinusoid(np.array([0, 2 * offset]), width),
+  )

@@ -1,0 +1,1 @@
+"""Flax Linen modules: one block, the encoders and their heads."""

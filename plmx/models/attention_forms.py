@@ -1,0 +1,62 @@
+"""From `model.attention` to an attention function."""
+
+from typing import Any
+
+import jax
+
+from plmx import plugins
+from plmx.errors import Error, suggestion
+from plmx.kernels import selection
+from plmx.kernels.attention import Attention, reference_attention, xla_attention
+from plmx.models.config import EncoderConfig
+
+_NAMES = ("auto", "fused", "xla", "reference")
+_TRIAL_ROWS = 16  # Enough to fill a GPU, while the XLA form's [B, H, L, L] arrays stay small.
+_TRIAL_LENGTH = 1024
+
+
+def attention_function(config: EncoderConfig) -> Attention:
+  """The function that a layer calls. An `auto` that nobody has settled is the portable form."""
+  form = config.attention
+  if plugins.is_custom(form):
+    return plugins.load_custom("model.attention", form)
+  if form not in _NAMES:
+    raise Error(
+      f"model.attention is {form!r}, which plmx does not have. {suggestion(str(form), _NAMES)} "
+      "Your own is module:name."
+    )
+  if config.positions.relative == "learned":
+    if form in ("fused", "xla"):
+      raise Error(
+        f"model.encoder={config.encoder} has only the reference form, but model.attention is "
+        f"{form}. Set model.attention=auto."
+      )
+    return reference_attention
+  if form == "fused":
+    from plmx.kernels.attention_fused import fused_attention  # Pallas is slow to import.
+
+    return fused_attention
+  return reference_attention if form == "reference" else xla_attention
+
+
+def choose_attention(config: EncoderConfig, length: int) -> tuple[Any, str]:
+  """The value of `model.attention` for this device, and the reason for it."""
+  form, on_gpu = config.attention, jax.default_backend() == "gpu"
+  if form not in ("auto", "fused"):
+    return form, "as set"
+  if config.positions.relative == "learned":
+    return "reference", "learned relative positions have no other form"
+  if not on_gpu:
+    slow = "as set; without a GPU it runs in an interpreter, which is slow"
+    return ("fused", slow) if form == "fused" else ("xla", "the fused kernel needs a GPU")
+
+  from plmx.kernels.attention_fused import fused_attention
+
+  shape = (_TRIAL_ROWS, min(length, _TRIAL_LENGTH), config.num_heads, config.head_size)
+  trial = selection.attention_trial(shape, config.dtype, config.sinusoids, config.attention_dropout)
+  verdict = selection.judge(trial, fused_attention, xla_attention)
+  if form == "fused" and not verdict.correct:
+    raise Error(f"model.attention is fused, but {verdict.reason}. Set model.attention=auto.")
+  if form == "fused" or verdict.fast:
+    return "fused", verdict.reason
+  return "xla", f"the fused kernel was tried, but {verdict.reason}"

@@ -1,0 +1,106 @@
+"""An encoder's frozen config, and what each value of `model.encoder` means."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from plmx.errors import Error, suggestion
+from plmx.kernels.positions import Sinusoids
+
+
+class Positions(NamedTuple):
+  """How an encoder learns of word order."""
+
+  absolute: Literal["learned", "sinusoid"] | None = None  # Added to the input.
+  relative: Literal["learned", "sinusoid"] | None = None  # Added to every head's keys and values.
+
+
+ENCODERS = {
+  "bert": Positions(absolute="learned"),
+  "nezha": Positions(relative="sinusoid"),
+  "sinusoid": Positions(absolute="sinusoid"),
+  "learned_relative": Positions(relative="learned"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+  """The `model.*` settings, which `plmx/config/keys` explains."""
+
+  encoder: str
+  vocab_size: int
+  num_layers: int
+  hidden_size: int
+  num_heads: int
+  mlp_size: int
+  max_positions: int = 512
+  position_offset: int = 0
+  num_token_types: int = 2
+  relative_clip: int = 64
+  activation: str = "gelu"
+  norm_epsilon: float = 1e-12
+  init_std: float = 0.02
+  dropout: float = 0.1
+  attention_dropout: float = 0.1
+  attention: Any = "auto"
+  dtype: str = "float32"
+  remat: str = "none"
+
+  @classmethod
+  def from_settings(cls, model: Mapping[str, Any]) -> "EncoderConfig":
+    """From `config.model`, which may hold other keys too."""
+    return cls(**{f.name: model[f.name] for f in dataclasses.fields(cls) if f.name in model})
+
+  def __post_init__(self) -> None:
+    if self.encoder not in ENCODERS:
+      raise Error(
+        f"model.encoder is {self.encoder!r}, which plmx does not have. {suggestion(self.encoder, ENCODERS)}"
+      )
+    if self.hidden_size % self.num_heads:
+      raise Error(
+        f"model.hidden_size ({self.hidden_size}) is no multiple of model.num_heads "
+        f"({self.num_heads}). Change one of them."
+      )
+    if "sinusoid" in self.positions and self.head_size % 2:
+      raise Error(
+        f"Sinusoids come in pairs, but model.hidden_size / model.num_heads is {self.head_size}. "
+        "Make it even."
+      )
+    if self.positions.relative == "learned" and not self.relative_clip:
+      raise Error("A learned table cannot be unclipped. Set model.relative_clip to at least 1.")
+
+  @property
+  def positions(self) -> Positions:
+    return ENCODERS[self.encoder]
+
+  @property
+  def head_size(self) -> int:
+    return self.hidden_size // self.num_heads
+
+  @property
+  def sinusoids(self) -> Sinusoids | None:
+    return Sinusoids(self.relative_clip or None) if self.positions.relative == "sinusoid" else None
+
+  @property
+  def max_length(self) -> int | None:
+    """The longest input, or None if nothing limits it."""
+    has_table = self.positions.absolute == "learned"
+    return self.max_positions - self.position_offset if has_table else None
+
+  @property
+  def weight_init(self) -> jax.nn.initializers.Initializer:
+    return jax.nn.initializers.truncated_normal(self.init_std)
+
+  def check_length(self, seq_len: int) -> None:
+    if self.max_length is not None and seq_len > self.max_length:
+      raise Error(
+        f"data.seq_len is {seq_len}, but the position table ends at {self.max_length} tokens. Lower "
+        "data.seq_len, raise model.max_positions, or use model.encoder=nezha, which has no table."
+      )
+
+  def flops_per_row(self, length: int) -> float:
+    """Of the layers' matrix products, forward and backward. Position terms are not counted."""
+    per_token = 4 * self.hidden_size + 2 * self.mlp_size + 2 * length
+    return 6.0 * self.num_layers * length * self.hidden_size * per_token

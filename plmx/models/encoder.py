@@ -1,0 +1,69 @@
+"""BERT (arXiv 1810.04805), NEZHA (arXiv 1909.00204) and the position baselines between them."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from plmx.kernels.dropout import dropout, fold_in
+from plmx.kernels.positions import sinusoid
+from plmx.models.config import EncoderConfig
+from plmx.models.layers import Layer, Norm, TokenKeys, derive
+
+
+class Tokens(NamedTuple):
+  """An encoder's input. JAX does not check indices, so the caller checks ids and length."""
+
+  ids: Int[Array, "B L"]
+  type_ids: Int[Array, "B L"]
+  segment_ids: Int[Array, "B L"]  # Tokens see only their own segment; 0 is padding.
+  position_ids: Int[Array, "B L"]
+
+
+class Embeddings(nn.Module):
+  config: EncoderConfig
+
+  def setup(self) -> None:
+    cfg = self.config
+    self.words = self.param("words", cfg.weight_init, (cfg.vocab_size, cfg.hidden_size))
+    self.types = self.param("types", cfg.weight_init, (cfg.num_token_types, cfg.hidden_size))
+    if cfg.positions.absolute == "learned":
+      self.positions = self.param(
+        "positions", cfg.weight_init, (cfg.max_positions, cfg.hidden_size)
+      )
+    self.norm = Norm(cfg)
+
+  def __call__(self, tokens: Tokens, keys: TokenKeys) -> Float[Array, "B L D"]:
+    cfg = self.config
+    x = jnp.asarray(self.words)[tokens.ids]
+    # Selects, because a gather's gradient would make every token contend for the same two rows.
+    for index, row in enumerate(self.types):
+      x += jnp.where(tokens.type_ids[..., None] == index, row, 0)
+    if cfg.positions.absolute == "learned":
+      x += jnp.asarray(self.positions)[tokens.position_ids + cfg.position_offset]
+    elif cfg.positions.absolute == "sinusoid":
+      # Scaled as in the original Transformer; the unit-size waves would drown the words otherwise.
+      waves = jnp.asarray(sinusoid(np.arange(x.shape[1]), cfg.hidden_size))
+      x = x * cfg.hidden_size**0.5 + waves[tokens.position_ids]
+    return dropout(self.norm(x), cfg.dropout, keys)
+
+
+class Encoder(nn.Module):
+  config: EncoderConfig
+
+  def setup(self) -> None:
+    block = nn.remat(Layer) if self.config.remat == "layers" else Layer
+    self.embeddings = Embeddings(self.config)
+    self.layer = [block(self.config) for _ in range(self.config.num_layers)]
+
+  def __call__(
+    self, tokens: Tokens, row_keys: UInt32[Array, "B"] | None = None
+  ) -> list[Float[Array, "B L D"]]:
+    """The embeddings, then each layer's output. Dropout is on if the rows have keys."""
+    keys = None if row_keys is None else fold_in(row_keys[:, None], tokens.position_ids)
+    states = [self.embeddings(tokens, derive(keys, 0))]
+    for number, layer in enumerate(self.layer, start=1):
+      states.append(layer(states[-1], tokens.segment_ids, derive(keys, number)))
+    return states

@@ -1,0 +1,62 @@
+"""What sits on top of an encoder."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from plmx.models.config import EncoderConfig
+from plmx.models.encoder import Encoder, Tokens
+from plmx.models.layers import Linear, Norm, gelu
+
+
+def pick(states: Float[Array, "B L D"], positions: Int[Array, "B P"]) -> Float[Array, "B P D"]:
+  return jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip")
+
+
+class MaskedLMHead(nn.Module):
+  """Float32 logits over the vocabulary. The matrix is the word table; the bias is its own."""
+
+  config: EncoderConfig
+
+  @nn.compact
+  def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Float[Array, "B P V"]:
+    cfg = self.config
+    x = Norm(cfg, name="norm")(gelu(cfg, Linear(cfg, cfg.hidden_size, name="transform")(x)))
+    bias = self.param("bias", nn.initializers.zeros, (cfg.vocab_size,))
+    return (x @ words.astype(cfg.dtype).T).astype(jnp.float32) + bias
+
+
+class PretrainingOutput(NamedTuple):
+  states: Float[Array, "B L D"]
+  word_logits: Float[Array, "B P V"]
+  pooled: Float[Array, "B D"] | None
+  pair_logits: Float[Array, "B C"] | None
+
+
+class PretrainingModel(nn.Module):
+  """An encoder with the masked-LM head and, given pair classes, the pooler and the pair head."""
+
+  config: EncoderConfig
+  num_pair_classes: int
+
+  @nn.compact
+  def __call__(
+    self,
+    tokens: Tokens,
+    target_positions: Int[Array, "B P"],
+    class_positions: Int[Array, "B"],
+    row_keys: UInt32[Array, "B"] | None = None,
+  ) -> PretrainingOutput:
+    cfg = self.config
+    encoder = Encoder(cfg, name="encoder")
+    states = encoder(tokens, row_keys)[-1]
+    head = MaskedLMHead(cfg, name="mlm_head")
+    word_logits = head(pick(states, target_positions), encoder.embeddings.words)
+    if not self.num_pair_classes:
+      return PretrainingOutput(states, word_logits, None, None)
+    summary = pick(states, class_positions[:, None])[:, 0]
+    pooled = jnp.tanh(Linear(cfg, cfg.hidden_size, name="pooler")(summary).total())
+    pair_logits = Linear(cfg, self.num_pair_classes, name="pair_head")(pooled).total()
+    return PretrainingOutput(states, word_logits, pooled, pair_logits.astype(jnp.float32))

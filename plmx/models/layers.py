@@ -1,0 +1,131 @@
+"""The post-LayerNorm Transformer block that every encoder shares."""
+
+import enum
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from plmx.kernels import mesh, rowwise
+from plmx.kernels.dropout import AttentionDropout, fold_in
+from plmx.kernels.positions import LearnedDistances, Sinusoids
+from plmx.models.attention_forms import attention_function
+from plmx.models.config import EncoderConfig
+
+TokenKeys = UInt32[Array, "B L"] | None  # Dropout keys; None turns dropout off.
+
+
+class Site(enum.IntEnum):
+  """The places in a layer that drop out, each with a mask of its own."""
+
+  PROBABILITIES = 0
+  ATTENTION_OUTPUT = 1
+  FEED_FORWARD_OUTPUT = 2
+
+
+def derive(keys: TokenKeys, index: int) -> TokenKeys:
+  return None if keys is None else fold_in(keys, int(index))
+
+
+class Product(NamedTuple):
+  """A linear map's result before its bias is added, so that the next step can fuse the addition."""
+
+  unbiased: Float[Array, "... F"]
+  bias: Float[Array, "F"]
+
+  def total(self) -> Float[Array, "... F"]:
+    return self.unbiased + self.bias.astype(self.unbiased.dtype)
+
+
+class Linear(nn.Module):
+  """Float32 weights, multiplied in the config's dtype."""
+
+  config: EncoderConfig
+  features: int
+
+  @nn.compact
+  def __call__(self, x: Float[Array, "... D"]) -> Product:
+    cfg = self.config
+    kernel = self.param("kernel", cfg.weight_init, (x.shape[-1], self.features))
+    bias = self.param("bias", nn.initializers.zeros, (self.features,))
+    return Product(x.astype(cfg.dtype) @ kernel.astype(cfg.dtype), bias)
+
+
+def gelu(config: EncoderConfig, x: Product) -> Float[Array, "... F"]:
+  return rowwise.bias_and_gelu(*x, config.activation == "gelu_tanh")
+
+
+class Norm(nn.Module):
+  """LayerNorm of `x`, or of the residual sum x + dropout(update)."""
+
+  config: EncoderConfig
+
+  @nn.compact
+  def __call__(
+    self, x: Float[Array, "B L D"], update: Product | None = None, keys: TokenKeys = None
+  ) -> Float[Array, "B L D"]:
+    cfg = self.config
+    scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
+    offset = self.param("bias", nn.initializers.zeros, (x.shape[-1],))
+    if update is None:
+      return rowwise.layer_norm(x, scale, offset, cfg.norm_epsilon).astype(cfg.dtype)
+    return rowwise.add_and_norm(x, *update, scale, offset, keys, cfg.dropout, cfg.norm_epsilon)
+
+
+class SelfAttention(nn.Module):
+  """The attention sublayer. Query, key and value stay separate tensors, as LAMB's ratios need."""
+
+  config: EncoderConfig
+
+  @nn.compact
+  def __call__(
+    self, x: Float[Array, "B L D"], segments: Int[Array, "B L"], keys: TokenKeys
+  ) -> Float[Array, "B L D"]:
+    cfg = self.config
+    query, key, value = (
+      Linear(cfg, cfg.hidden_size, name=name)(x).total().reshape(*x.shape[:2], cfg.num_heads, -1)
+      for name in ("query", "key", "value")
+    )
+    dropout = None
+    if keys is not None and cfg.attention_dropout:
+      site = fold_in(keys, int(Site.PROBABILITIES))
+      dropout = AttentionDropout.from_keys(site, site, cfg.num_heads, cfg.attention_dropout)
+    # Padding reads the first segment, as in the released models. Nothing reads padding.
+    mixed = attention_function(cfg)(
+      query, key, value, jnp.maximum(segments, 1), segments, self._relative(), dropout
+    )
+    update = Linear(cfg, cfg.hidden_size, name="output")(mixed.reshape(x.shape))
+    return Norm(cfg, name="norm")(x, update, derive(keys, Site.ATTENTION_OUTPUT))
+
+  def _relative(self) -> Sinusoids | LearnedDistances | None:
+    cfg = self.config
+    if cfg.positions.relative != "learned":
+      return cfg.sinusoids
+    shape = (2 * cfg.relative_clip + 1, cfg.head_size)
+    return LearnedDistances(
+      self.param("key_distances", cfg.weight_init, shape),
+      self.param("value_distances", cfg.weight_init, shape),
+    )
+
+
+class FeedForward(nn.Module):
+  config: EncoderConfig
+
+  @nn.compact
+  def __call__(self, x: Float[Array, "B L D"], keys: TokenKeys) -> Float[Array, "B L D"]:
+    cfg = self.config
+    hidden = gelu(cfg, Linear(cfg, cfg.mlp_size, name="up")(x))
+    update = Linear(cfg, cfg.hidden_size, name="down")(hidden)
+    return Norm(cfg, name="norm")(x, update, derive(keys, Site.FEED_FORWARD_OUTPUT))
+
+
+class Layer(nn.Module):
+  config: EncoderConfig
+
+  @nn.compact
+  def __call__(
+    self, x: Float[Array, "B L D"], segments: Int[Array, "B L"], keys: TokenKeys
+  ) -> Float[Array, "B L D"]:
+    x = SelfAttention(self.config, name="attention")(mesh.shard_by_row(x), segments, keys)
+    return FeedForward(self.config, name="feed_forward")(mesh.shard_by_row(x), keys)

@@ -1,0 +1,127 @@
+"""The hooks through which the one trainer runs every task."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from plmx.data.random import RowRandom
+
+Tree = Any  # Nested dictionaries of arrays.
+Batch = Mapping[str, Any]  # Arrays whose first axis is the row.
+
+
+class Parameters(NamedTuple):
+  trainable: Tree
+  frozen: Tree = None  # These get no gradient or optimizer state, and are saved once.
+
+
+class Context(NamedTuple):
+  """What `forward` gets beside the trainable parameters and the batch."""
+
+  training: bool
+  frozen: Tree
+  shared: Tree
+  carry: Tree  # These rows' part of the carry. None in evaluation.
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+  """What `forward` returns. Every array has one entry for each row.
+
+  A loss or metric is a row's sum; the trainer divides by the `weights` of the whole global batch.
+  The losses are added up and minimised.
+  """
+
+  losses: Mapping[str, Float[Array, "B"]] = dataclasses.field(default_factory=dict)
+  metrics: Mapping[str, Float[Array, "B"]] = dataclasses.field(default_factory=dict)
+  outputs: Tree = None  # For `couple` and `score`.
+  carry: Tree = None  # What the same rows of the next step start from.
+
+
+class Task(abc.ABC):
+  """A model with its data and losses. Only `init`, `batch` and `forward` are required.
+
+  Every hook is a pure function of its arguments and the config, which is what makes a run resume
+  exactly and give the same losses on any number of devices. The constructor loads the data, raises
+  `plmx.Error` for bad input, and may fill in settings that follow from the data. The trainer settles
+  `model.dtype` and `model.remat` after that, so read them in the hooks and not in the constructor.
+  """
+
+  Parameters = Parameters
+  Output = Output
+
+  train_rows: int | None = None  # In one pass over the data.
+  eval_rows: int = 0
+  flops_per_row: float | None = None  # Forward and backward; gives the MFU.
+
+  def __init__(self, config: Any) -> None:
+    self.config = config
+
+  # On the device, traced by JAX.
+
+  @abc.abstractmethod
+  def init(self, key: PRNGKeyArray) -> Parameters:
+    """New parameters."""
+
+  def init_carry(self) -> Tree:
+    """State that each row of the global batch hands to the next step, with `batch_size` rows."""
+    return None
+
+  def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
+    """Each row's share of the denominator of a loss or metric. One left out counts 1 a row."""
+    return {}
+
+  @abc.abstractmethod
+  def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
+    """Runs the model on some rows, which must not depend on each other."""
+
+  def couple(self, outputs: Tree) -> Mapping[str, Float[Array, ""]]:
+    """Losses over the `outputs` of the whole global batch, such as a contrastive loss."""
+    return {}
+
+  # On the host, in NumPy.
+
+  @abc.abstractmethod
+  def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
+    """These rows of the global batch of `step`, which counts from 0.
+
+    If it holds `segment_ids`, their non-zero entries are what `tokens_per_second` counts.
+    """
+
+  def shared(self, step: int) -> Tree:
+    """Values that are the same for every row of a step. Evaluation gets those of step 0."""
+    return None
+
+  def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
+    """These of the `eval_rows` evaluation rows."""
+    raise NotImplementedError(f"{type(self).__name__} sets eval_rows, so it needs eval_batch.")
+
+  def score(self, outputs: Tree) -> Mapping[str, float]:
+    """Metrics that are no weighted means, from the `outputs` of each evaluation row, in order."""
+    return {}
+
+  def keys(self, step: int, rows: Int[np.ndarray, "B"]) -> UInt32[np.ndarray, "B"]:
+    """A dropout key for each row, to be put in the batch."""
+    return RowRandom.of(self.config.seed, step, rows).dropout_keys()
+
+  # Around a run.
+
+  def choose_kernels(self) -> None:  # noqa: B027
+    """Settles the task's own `auto` settings on the device, after every check has passed."""
+
+  def fingerprints(self) -> Mapping[str, str]:
+    """Hashes of the data, by name. A run refuses to resume if one has changed."""
+    return {}
+
+  def save_assets(self, folder: Path) -> None:  # noqa: B027
+    """Writes what the model cannot be used without, such as its tokenizer, into the run folder."""
+
+  def describe(self, batch: Batch) -> list[dict[str, Any]]:
+    """Each row in a form that people can read, for `plmx inspect`."""
+    rows = zip(*(np.asarray(column).tolist() for column in batch.values()), strict=True)
+    return [dict(zip(batch, row, strict=True)) for row in rows]

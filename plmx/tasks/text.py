@@ -1,0 +1,59 @@
+"""What every task with a tokenizer and a text encoder shares."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from plmx import log
+from plmx.config.flat import to_plain
+from plmx.data.layout import Layout
+from plmx.data.tokenizer import Tokenizer
+from plmx.errors import Error
+from plmx.models.attention_forms import attention_function, choose_attention
+from plmx.models.config import EncoderConfig
+from plmx.models.encoder import Tokens
+from plmx.tasks.base import Batch, Task
+
+
+def tokens_of(batch: Batch) -> Tokens:
+  return Tokens(*(batch[name] for name in Tokens._fields))
+
+
+class TextTask(Task):
+  tokenizer: Tokenizer
+
+  @property
+  def encoder_config(self) -> EncoderConfig:
+    return EncoderConfig.from_settings(self.config.model)
+
+  def use_tokenizer(self, tokenizer: Tokenizer, layout: Layout) -> None:
+    """Fills in the vocabulary's size, and checks that the encoder can take the rows."""
+    self.tokenizer, model = tokenizer, self.config.model
+    model.vocab_size = model.vocab_size or tokenizer.vocab_size
+    if model.vocab_size < tokenizer.vocab_size:
+      raise Error(
+        f"The vocabulary of {tokenizer.source} has {tokenizer.vocab_size} tokens, but "
+        f"model.vocab_size is {model.vocab_size}. Raise or unset model.vocab_size."
+      )
+    num_types = 1 + max(slot.type_id for slot in layout.slots)
+    if model.num_token_types < num_types:
+      raise Error(
+        f"Rows have {num_types} token types, but model.num_token_types is {model.num_token_types}. Raise it."
+      )
+    if model.num_heads % self.config.mesh.tensor:
+      raise Error(
+        f"model.num_heads ({model.num_heads}) is no multiple of mesh.tensor "
+        f"({self.config.mesh.tensor}). Lower mesh.tensor."
+      )
+    self.encoder_config.check_length(self.config.data.seq_len)
+    attention_function(self.encoder_config)
+
+  def choose_kernels(self) -> None:
+    form, reason = choose_attention(self.encoder_config, self.config.data.seq_len)
+    self.config.model.attention = form
+    log.info(f"Attention: {to_plain(form)} ({reason}).")
+
+  def fingerprints(self) -> Mapping[str, str]:
+    return {"data.tokenizer": self.tokenizer.fingerprint}
+
+  def save_assets(self, folder: Path) -> None:
+    self.tokenizer.save(folder)

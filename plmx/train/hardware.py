@@ -1,0 +1,67 @@
+"""What the devices can hold and compute."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from plmx import files
+from plmx.kernels.selection import best_seconds
+
+# The makers' dense 16-bit TFLOP/s per JAX device. The first name found in `device_kind` counts.
+_PEAK_TERAFLOPS = {
+  "H100 PCIe": 756,
+  "H100 NVL": 835,
+  "H100": 989,
+  "H200": 989,
+  "A100": 312,
+  "L40S": 362,
+  "NVIDIA L4": 121,
+  "V100": 125,
+  "Tesla T4": 65,
+  "TPU v2": 22.5,
+  "TPU v3": 61.5,
+  "TPU v4": 275,
+  "TPU v5 lite": 197,
+  "TPU v5": 459,
+  "TPU v6 lite": 918,
+}
+_HOST_SHARE = 0.8  # Of free memory; the rest is for the compiler, batches and checkpoints.
+
+
+def enable_compilation_cache() -> None:
+  """Keeps compiled steps on disk, unless the user has told JAX of another place."""
+  if not jax.config.values["jax_compilation_cache_dir"]:
+    jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("compiled")))
+
+
+def describe_devices(mesh: jax.sharding.Mesh) -> str:
+  return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def memory_limit(device: Any) -> int:
+  """The bytes that one device may use."""
+  if limit := (device.memory_stats() or {}).get("bytes_limit"):
+    return limit
+  free = psutil.virtual_memory().available
+  with contextlib.suppress(OSError, ValueError):  # A container's limit, if there is one.
+    free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+  return int(free * _HOST_SHARE / jax.local_device_count())
+
+
+@functools.cache
+def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float:
+  """The denominator of MFU: the published peak, or where none is known, a timed matrix product."""
+  device = mesh.local_devices[0]
+  for name, teraflops in _PEAK_TERAFLOPS.items():
+    if name in device.device_kind:
+      return teraflops * 1e12 * mesh.size
+  on_host = device.platform == "cpu"
+  size = 1024 if on_host else 8192
+  matrix = jnp.ones((size, size), "float32" if on_host else dtype, device=device)
+  chips = jax.process_count() if on_host else mesh.size  # A host's CPU devices share its cores.
+  return chips * 2 * size**3 / best_seconds(lambda: matrix @ matrix)

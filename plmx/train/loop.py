@@ -1,0 +1,114 @@
+"""The training loop: when to log, evaluate, save and stop."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plmx import files, log
+from plmx.errors import Error
+from plmx.train import run_folder
+from plmx.train.checkpoints import Checkpoints
+from plmx.train.history import History
+from plmx.train.progress import Progress
+from plmx.train.report import write_report
+from plmx.train.stepping import new_pace, run_steps
+from plmx.train.trainer import Trainer
+
+_MOST_SKIPPED_IN_A_ROW = 30  # More than float16 needs to bring its loss scale down to 1.
+_SECONDS_BETWEEN_REPORTS = 120
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+  """Holds back a first Ctrl-C or SIGTERM until the block has ended. A second acts at once."""
+  received: list[int] = []
+  is_main = threading.current_thread() is threading.main_thread()
+  previous: dict[Any, Any] = {
+    s: signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM) if is_main
+  }
+
+  def restore() -> None:
+    for number, handler in previous.items():
+      signal.signal(number, handler)
+
+  def note(number: int, _: Any) -> None:
+    received.append(number)
+    restore()
+
+  for number in previous:
+    signal.signal(number, note)
+  try:
+    yield received
+  finally:
+    restore()
+  if received:
+    signal.raise_signal(received[0])
+
+
+def _is_due(step: int, interval: int) -> bool:
+  return interval > 0 and step % interval == 0
+
+
+def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
+  """Trains from the checkpoint of step `first`, or from new weights if that is 0, to step `last`."""
+  config = trainer.config
+  with contextlib.ExitStack() as stack:
+
+    def closing(resource: Any) -> Any:
+      stack.callback(resource.close)
+      return resource
+
+    checkpoints = Checkpoints(workdir, config.keep_checkpoints)
+    if first:
+      state, frozen = checkpoints.restore(first, trainer.state_shapes, trainer.frozen_shapes)
+    else:
+      state, frozen = trainer.init()
+    pace = new_pace(trainer)
+    signals = stack.enter_context(_deferred_signals())
+    closing(checkpoints)
+    history, progress = closing(History(workdir, first)), closing(Progress(first, last))
+    saved_at = reported_at = time.monotonic()
+
+    for done in closing(run_steps(trainer, state, frozen, first, last)):
+      step, metrics = done.step, done.metrics
+      if metrics.pop("skipped_in_a_row") >= _MOST_SKIPPED_IN_A_ROW:
+        raise Error(
+          f"The loss or gradient was not finite in the {_MOST_SKIPPED_IN_A_ROW} steps up to step "
+          f"{step}, so none was applied. Lower optimizer.learning_rate, or set model.dtype=float32."
+        )
+      evaluates = step == config.steps or _is_due(step, config.eval_every)
+      logs = evaluates or step == 1 or _is_due(step, config.log_every)
+      pace.add(done.tokens, done.seconds, done.waiting)
+      progress.show(step, metrics["loss"], pace, logs)
+
+      scores = {}
+      if evaluates or step == last:
+        scores = trainer.evaluate(done.state.params, frozen)
+        progress.show_evaluation(step, scores)
+        files.write_json(workdir / run_folder.RESULT, {"step": step, **scores})
+      if logs:
+        # The scores at `stop_at_step` stay out, so that the history equals an unbroken run's.
+        rate = trainer.learning_rate(max(step - 1 - int(metrics["skipped_steps"]), 0))
+        history.write(
+          step, metrics | {"learning_rate": rate} | pace.rates() | (scores if evaluates else {})
+        )
+        pace = pace.restarted()
+
+      stops = step == last or bool(signals)
+      overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - saved_at
+      if stops or overdue or _is_due(step, config.checkpoint_every):
+        checkpoints.save(step, done.state, frozen)
+        saved_at = time.monotonic()
+      if stops or (logs and time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS):
+        write_report(workdir)
+        reported_at = time.monotonic()
+      if stops:
+        break
+    if step < config.steps:
+      log.info(
+        f"Stopped and saved at step {step} of {config.steps}. Run again to go on from there."
+      )

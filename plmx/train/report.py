@@ -1,0 +1,76 @@
+"""report.html: one page that needs no server, with a run's curves, scores and settings."""
+
+import base64
+import html
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from plmx import files
+from plmx.train import run_folder
+from plmx.train.history import read_history
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+img { width: 24rem; max-width: 100% }
+td { padding: 0.1rem 1.5rem 0.1rem 0; border-bottom: 1px solid #ddd; overflow-wrap: anywhere }
+table { border-collapse: collapse }
+"""
+
+
+def chart(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
+  """An <img> of (step, value) curves, by their labels."""
+  from matplotlib.figure import Figure
+
+  figure = Figure(figsize=(4.6, 3))
+  figure.subplots_adjust(left=0.17, bottom=0.16, right=0.96)
+  axes = figure.subplots()
+  for label, points in curves.items():
+    axes.plot(
+      *zip(*points, strict=True), label=label, marker="o" if len(points) < 30 else "", markersize=3
+    )
+  axes.set_title(title, parse_math=False)
+  axes.set_xlabel("step")
+  axes.grid(alpha=0.3)
+  axes.legend()
+  picture = io.BytesIO()
+  figure.savefig(picture, format="svg", metadata={"Date": None})
+  encoded = base64.b64encode(picture.getvalue()).decode()
+  return f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
+
+
+def table(rows: Mapping[str, Any]) -> str:
+  def cell(value: Any) -> str:
+    return f"<td>{html.escape(f'{value:.5g}' if isinstance(value, float) else str(value))}</td>"
+
+  return f"<table>{''.join(f'<tr>{cell(k)}{cell(v)}</tr>' for k, v in rows.items())}</table>"
+
+
+def page(title: str, body: str) -> str:
+  name = html.escape(title)
+  return (
+    f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{name}</title>'
+    f"<style>{_STYLE}</style><h1>{name}</h1>{body}</html>\n"
+  )
+
+
+def write_report(workdir: Path) -> None:
+  curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
+  for record in read_history(workdir):
+    for key, value in record.items():
+      if key != "step" and value is not None:
+        label = "evaluation" if key.startswith("eval/") else "training"
+        curves.setdefault(key.removeprefix("eval/"), {}).setdefault(label, []).append(
+          (record["step"], value)
+        )
+  names = [name for name in curves if any(v for points in curves[name].values() for _, v in points)]
+  names.sort(key=lambda name: ("loss" not in name, "evaluation" not in curves[name]))
+  result = workdir / run_folder.RESULT
+  settings = run_folder.stored_settings(files.read_json(workdir / run_folder.CONFIG))
+  body = (
+    (f"<h2>Last evaluation</h2>{table(files.read_json(result))}" if result.exists() else "")
+    + f"<h2>Curves</h2>{''.join(chart(name, curves[name]) for name in names)}"
+    + f"<h2>Settings</h2>{table(settings)}"
+  )
+  files.write_text(workdir / "report.html", page(workdir.resolve().name, body))

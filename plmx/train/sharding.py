@@ -1,0 +1,97 @@
+"""The device mesh, and where parameters and batches lie on it."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+from plmx import log
+from plmx.errors import Error
+from plmx.kernels.mesh import AXES, DATA, FSDP, ROWS, TENSOR
+from plmx.tasks.base import Tree
+
+# The axis of a layer's kernel that holds heads or MLP features, by the layer's name.
+_TENSOR_AXIS = {"query": 1, "key": 1, "value": 1, "up": 1, "output": 0, "down": 0}
+_SMALLEST_SHARDED = 4096  # Below this many numbers, gathering costs more than splitting saves.
+
+
+def make_mesh(settings: Any) -> Mesh:
+  """From `config.mesh`, whose -1 is filled in."""
+  devices, sizes = jax.devices(), [settings[axis] for axis in AXES]
+  fixed = math.prod(size for size in sizes if size > 0)
+  if -1 in sizes and sizes[0] == -1 and sizes.count(-1) == 2:
+    sizes[0] = 1  # mesh.data is -1 by default, so an axis that the user set to -1 comes first.
+  if sizes.count(-1) > 1 or fixed > len(devices) or (-1 in sizes and len(devices) % fixed):
+    named = ", ".join(f"mesh.{axis}={settings[axis]}" for axis in AXES)
+    raise Error(
+      f"{named} does not fit the {len(devices)} device(s) here. Their product must be the number "
+      "of devices, and one of them may be -1 to take the rest."
+    )
+  sizes = [len(devices) // fixed if size == -1 else size for size in sizes]
+  settings.update(dict(zip(AXES, sizes, strict=True)))
+  if math.prod(sizes) < len(devices):
+    log.warn(f"The mesh uses {math.prod(sizes)} of the {len(devices)} devices.")
+    return Mesh(np.reshape(devices[: math.prod(sizes)], sizes), AXES)
+  return Mesh(mesh_utils.create_device_mesh(sizes, allow_split_physical_axes=True), AXES)
+
+
+def row_shards(mesh: Mesh) -> int:
+  """Into how many parts a batch is split."""
+  return mesh.shape[DATA] * mesh.shape[FSDP]
+
+
+def check_batch(batch_size: int, microbatch_size: int, mesh: Mesh) -> None:
+  shards = row_shards(mesh)
+  if batch_size % shards:
+    raise Error(
+      f"batch_size is {batch_size}, which {shards} devices cannot share evenly. Use a multiple of "
+      f"{shards}, such as {math.ceil(batch_size / shards) * shards}."
+    )
+  rows = batch_size // shards
+  if 0 < microbatch_size < rows and rows % microbatch_size:
+    raise Error(
+      f"microbatch_size is {microbatch_size}, which does not divide each device's {rows} rows "
+      f"(batch_size {batch_size} on {shards}). Use a divisor of {rows}, or 0 to have one picked."
+    )
+
+
+def by_row(mesh: Mesh) -> NamedSharding:
+  return NamedSharding(mesh, PartitionSpec(ROWS))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+  return NamedSharding(mesh, PartitionSpec())
+
+
+def weight_shardings(weights: Tree, mesh: Mesh) -> Tree:
+  """For parameters or optimizer state: heads over `tensor`, then the longest axis over `fsdp`."""
+
+  def shard(path: tuple, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+    spec: list[str | None] = [None] * leaf.ndim
+    *_, layer, name = f"//{jax.tree_util.keystr(path, simple=True, separator='/')}".split("/")
+    axis = _TENSOR_AXIS.get(layer) if name == "kernel" and leaf.ndim == 2 else None
+    if axis is not None and leaf.shape[axis] % mesh.shape[TENSOR] == 0:
+      spec[axis] = TENSOR
+    free = [n for n, size in enumerate(leaf.shape) if not spec[n] and size % mesh.shape[FSDP] == 0]
+    if free and leaf.size >= _SMALLEST_SHARDED:
+      spec[max(free, key=leaf.shape.__getitem__)] = FSDP
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+  return jax.tree.map_with_path(shard, weights)
+
+
+def local_rows(batch_size: int, mesh: Mesh) -> Int[np.ndarray, "B"]:
+  """The rows of a global batch that lie on this process's devices."""
+  parts = by_row(mesh).addressable_devices_indices_map((batch_size,)).values()
+  return np.unique(np.concatenate([np.arange(batch_size)[part] for part in parts]))
+
+
+def put_rows(rows: Tree, mesh: Mesh) -> Tree:
+  """The global batch on the devices, from this process's rows of it."""
+  return jax.tree.map(
+    lambda x: jax.make_array_from_process_local_data(by_row(mesh), np.asarray(x)), rows
+  )

@@ -1,0 +1,174 @@
+"""One optimizer step and one evaluation pass, as pure functions."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from plmx.errors import Error
+from plmx.kernels.mesh import shard_by_row
+from plmx.tasks.base import Batch, Context, Output, Task, Tree
+from plmx.train.precision import Guard
+
+Scalars = dict[str, Float[Array, ""]]
+
+
+class State(NamedTuple):
+  """Everything that a step changes. With the step's number it is all that a run resumes from."""
+
+  params: Tree
+  optimizer: Tree
+  guard: Guard
+  carry: Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+  """Splits a global batch into micro-batches in which every device keeps its own rows."""
+
+  count: int
+  shards: int
+
+  def split(self, tree: Tree) -> Tree:
+    """[B, ...] to [count, B / count, ...]."""
+
+    def one(x: Array) -> Array:
+      rows = len(x) // (self.shards * self.count)
+      parts = x.reshape(self.shards, self.count, rows, *x.shape[1:]).swapaxes(0, 1)
+      return parts.reshape(self.count, self.shards * rows, *x.shape[1:])
+
+    return jax.tree.map(one, tree)
+
+  def join(self, tree: Tree) -> Tree:
+    def one(x: Array) -> Array:
+      parts = x.reshape(self.count, self.shards, x.shape[1] // self.shards, *x.shape[2:])
+      return parts.swapaxes(0, 1).reshape(self.count * x.shape[1], *x.shape[2:])
+
+    return jax.tree.map(one, tree)
+
+
+def _num_rows(batch: Batch) -> int:
+  return len(jax.tree.leaves(batch)[0])
+
+
+def _forward(task: Task, params: Tree, batch: Batch, context: Context) -> Output:
+  output = task.forward(params, jax.tree.map(shard_by_row, batch), context)
+  for name, value in {**output.losses, **output.metrics}.items():
+    if jnp.shape(value) != (_num_rows(batch),):
+      raise Error(
+        f"{type(task).__name__}.forward gave {name} the shape {jnp.shape(value)}. Return one sum for "
+        "each row, and leave the averaging to the trainer."
+      )
+  return output
+
+
+def _ratio(total: Float[Array, ""], weight: Float[Array, ""]) -> Float[Array, ""]:
+  return total / jnp.where(weight > 0, weight, 1)
+
+
+def gradients(
+  task: Task,
+  passes: Passes,
+  params: Tree,
+  batch: Batch,
+  context: Context,
+  scale: Array | float = 1.0,
+) -> tuple[Tree, Scalars, Tree]:
+  """The gradient of `scale` times the global batch's loss, the step's metrics, and the new carry.
+
+  A coupled loss under accumulation uses gradient caching (arXiv 2101.06983): one round of passes
+  collects every row's outputs, the loss is differentiated with respect to those, and a second round
+  pulls that gradient back through the model. Memory stays that of one micro-batch.
+  """
+  weights = {name: jnp.sum(w, dtype=jnp.float32) for name, w in task.weights(batch).items()}
+
+  def means(sums: Mapping[str, Array]) -> Scalars:
+    return {
+      name: _ratio(
+        jnp.sum(rows, dtype=jnp.float32), weights.get(name, jnp.float32(_num_rows(batch)))
+      )
+      for name, rows in sums.items()
+    }
+
+  def run(params: Tree, rows: Batch, carry: Tree) -> Output:
+    return _forward(task, params, rows, context._replace(carry=carry))
+
+  def couple(outputs: Tree) -> tuple[Array, Scalars]:
+    losses = dict(task.couple(outputs))
+    return scale * sum(losses.values(), jnp.float32(0)), losses
+
+  def objective(params: Tree, rows: Batch, carry: Tree, cached: Tree) -> tuple[Array, tuple]:
+    output = run(params, rows, carry)
+    losses = means(output.losses)
+    total = scale * sum(losses.values(), jnp.float32(0))
+    if passes.count == 1:
+      coupled_total, coupled = couple(output.outputs)
+      total, losses = total + coupled_total, losses | coupled
+    elif cached is not None:
+      pairs = zip(jax.tree.leaves(output.outputs), cached, strict=True)
+      total += sum(jnp.vdot(x, gradient) for x, gradient in pairs if gradient is not None)
+    return total, ((losses, means(output.metrics)), output.carry)
+
+  differentiate = jax.grad(objective, has_aux=True)
+  if passes.count == 1:
+    grads, ((losses, metrics), carry) = differentiate(params, batch, context.carry, None)
+  else:
+    inputs, cached = passes.split((batch, context.carry)), None
+    coupled: Scalars = {}
+    if type(task).couple is not Task.couple:
+      outputs = passes.join(jax.lax.map(lambda part: run(params, *part).outputs, inputs))
+      d_outputs, coupled = jax.grad(couple, has_aux=True, allow_int=True)(outputs)
+      cached = [None if d.dtype == jax.dtypes.float0 else d for d in jax.tree.leaves(d_outputs)]
+
+    def accumulate(total: Tree, part: tuple) -> tuple[Tree, tuple]:
+      grads, extras = differentiate(params, *part)
+      return jax.tree.map(jnp.add, total, grads), extras
+
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    grads, (parts, carry) = jax.lax.scan(accumulate, zeros, (*inputs, passes.split(cached)))
+    losses, metrics = jax.tree.map(jnp.sum, parts)
+    losses, carry = losses | coupled, passes.join(carry)
+  return grads, {"loss": sum(losses.values()), **losses, **metrics}, carry
+
+
+def train_step(
+  task: Task,
+  optimizer: optax.GradientTransformation,
+  passes: Passes,
+  state: State,
+  frozen: Tree,
+  batch: Batch,
+  shared: Tree,
+) -> tuple[State, Scalars]:
+  """A step whose gradient is not finite changes nothing but the guard."""
+  context, scale = Context(True, frozen, shared, state.carry), state.guard.scale
+  dtype = task.config.model.dtype
+  if dtype == "float16":
+    grads, metrics, carry = gradients(task, passes, state.params, batch, context, scale)
+    grads = jax.tree.map(lambda g: g / scale, grads)  # Before clipping.
+    metrics["loss_scale"] = scale
+  else:
+    grads, metrics, carry = gradients(task, passes, state.params, batch, context)
+  norm = optax.tree.norm(grads)
+  finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+  updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+  new = State(optax.apply_updates(state.params, updates), optimizer_state, state.guard, carry)
+  new = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, state)
+  guard = state.guard.after(finite, dtype)
+  counts = {"skipped_steps": guard.skipped, "skipped_in_a_row": guard.skipped_in_a_row}
+  return new._replace(guard=guard), {**metrics, "grad_norm": norm, **counts}
+
+
+def eval_step(task: Task, params: Tree, frozen: Tree, batch: Batch, shared: Tree) -> dict[str, Any]:
+  """Each row's sums, weights and outputs."""
+  output = _forward(task, params, batch, Context(False, frozen, shared, None))
+  return {
+    "losses": dict(output.losses),
+    "metrics": dict(output.metrics),
+    "weights": dict(task.weights(batch)),
+    "outputs": output.outputs,
+  }

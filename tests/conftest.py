@@ -1,0 +1,32 @@
+"""Test set-up: four CPU devices, no cloud look-ups, and a private cache."""
+
+import os
+import pathlib
+import tempfile
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
+  _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
+  os.environ["PLMX_CACHE"] = _cache.name
+
+from tests import support
+
+
+@pytest.fixture(scope="session")
+def real_data():
+  """The folder of real corpora and task files."""
+  folder = os.environ.get("PLMX_TEST_DATA")
+  if not folder:
+    support.missing("needs real data: set PLMX_TEST_DATA")
+  return pathlib.Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def toy_corpus(tmp_path_factory):
+  """The folder of a prepared corpus whose every word says where it came from."""
+  return support.prepare_toy_corpus(tmp_path_factory.mktemp("toy"))
