@@ -66,14 +66,14 @@ def open_corpus(
   opened.name = "the built-in sample" if path is None else str(path)
   if tokenizer is not None and tokenizer.fingerprint != opened.tokenizer.fingerprint:
     raise Error(
-      f"{opened.name} was prepared with a vocabulary ({opened.tokenizer.vocab_size} tokens) other than "
-      f"that of {tokenizer.source} ({tokenizer.vocab_size} tokens). Unset data.tokenizer, or run "
-      f"`plmx prepare` again with --tokenizer {tokenizer.source}."
+      f"{opened.name} was prepared with a vocabulary ({opened.tokenizer.vocab_size} tokens) "
+      f"other than that of {tokenizer.source} ({tokenizer.vocab_size} tokens). Unset "
+      f"data.tokenizer, or run `plmx prepare` again with --tokenizer {tokenizer.source}."
     )
   unknown_rate = opened.manifest["summary"]["unknown_rate"]
   if 1 - unknown_rate < _LEAST_KNOWN_SHARE:
     raise Error(
-      f"The vocabulary does not fit {opened.name}: {unknown_rate:.0%} of its tokens are unknown. Set "
-      "data.tokenizer to one for this language, or unset it so that one is trained."
+      f"The vocabulary does not fit {opened.name}: {unknown_rate:.0%} of its tokens are unknown. "
+      "Set data.tokenizer to one for this language, or unset it so that one is trained."
     )
   return opened

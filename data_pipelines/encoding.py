@@ -12,7 +12,7 @@ from plmx.data_pipelines.segmentation import HAN, jieba_word_ends, split_sentenc
 
 def _word_starts(sentence: str, encoding: tokenizers.Encoding) -> Bool[np.ndarray, "T"]:
   """A token continues a word if it is a later piece of it, or starts in the same jieba word."""
-  starts = np.diff(encoding.word_ids, prepend=-1) != 0
+  starts = np.diff(np.array(encoding.word_ids), prepend=-1) != 0
   if not HAN.search(sentence):
     return starts
   offsets = [min(start, len(sentence) - 1) for start, _ in encoding.offsets]

@@ -23,7 +23,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def _prose(owner: ast.Module | ast.ClassDef) -> str:
-  """The docstrings of a module or class and of its functions, a paragraph a line, without examples."""
+  """The docstrings of `owner` and its functions, a paragraph a line, without examples."""
   nodes = [owner, *(node for node in owner.body if isinstance(node, _FUNCTIONS))]
   paragraphs = (p for node in nodes for p in re.split(r"\n\s*\n", ast.get_docstring(node) or ""))
   lines = (" ".join(p.split()) for p in paragraphs if ">>>" not in p and "----" not in p)

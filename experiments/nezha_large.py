@@ -10,9 +10,7 @@ def get_config() -> defaults.Config:
   config = defaults.pretraining(encoder="nezha", size="large")
   config.data.masking = "whole_word"
   config.data.seq_len = 512  # Our choice: the paper tried both 128 and 512.
-  config.steps = (
-    40_000  # Our choice: the paper gives none. This is 10 passes over its 10.5B tokens.
-  )
+  config.steps = 40_000  # Our choice: 10 passes over the paper's 10.5B tokens.
   config.batch_size = 5120  # Global: the same on any number of devices.
   config.optimizer.name = "lamb_nezha"  # The paper's rate belongs to this form of LAMB.
   # The paper says "polynomial" and gives no power; the default, linear, is that of its code.

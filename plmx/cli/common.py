@@ -41,7 +41,7 @@ def load_config(arguments: argparse.Namespace) -> Any:
 
 
 def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
-  """Calls the chosen `run` and prints its result as JSON: an iterator gives a line for each item."""
+  """Calls the chosen `run` and prints its result as JSON: an iterator gives a line an item."""
   arguments, overrides = parser.parse_known_args(argv)
   if overrides and "config" not in arguments:
     parser.error(f"unrecognized arguments: {' '.join(overrides)}")

@@ -10,7 +10,7 @@ from plmx import plugins
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-  flat = {}
+  flat: dict[str, Any] = {}
   for name, value in config.items():
     is_group = isinstance(value, ConfigDict | Mapping)
     flat |= flatten(value, f"{prefix}{name}.") if is_group else {f"{prefix}{name}": value}

@@ -35,7 +35,8 @@ def _find(path: Path) -> Path:
   if path.stem in shipped and str(path.parent) in (".", "experiments"):
     return Path(package.__file__).with_name(f"{path.stem}.py")
   raise Error(
-    f"There is no experiment file {path}, and plmx ships none of that name. {suggestion(path.stem, shipped)}"
+    f"There is no experiment file {path}, and plmx ships none of that name. "
+    f"{suggestion(path.stem, shipped)}"
   )
 
 

@@ -43,7 +43,7 @@ class Strings:
 
 
 class Corpus:
-  """A prepared corpus. In each `*_bounds` column, item n is the range bounds[n] to bounds[n + 1]."""
+  """A prepared corpus. In each `*_bounds` column, item n runs from bounds[n] to bounds[n + 1]."""
 
   def __init__(self, path: files.PathLike) -> None:
     self.path = Path(path)

@@ -32,7 +32,7 @@ class TokenizedDocument(NamedTuple):
 
 
 class _Column:
-  """A .npy file that grows. NumPy leaves room in the header for the length to be filled in later."""
+  """A .npy file that grows. NumPy leaves room in the header to fill in the length later."""
 
   def __init__(self, path: Path, dtype: DTypeLike) -> None:
     self.path, self.dtype, self.length = path, np.dtype(dtype), 0

@@ -63,7 +63,7 @@ class Tokenizer:
 
   def layout(self, num_segments: int) -> Layout:
     """The tokenizer's own template for one segment or two, found by encoding a word as each."""
-    encoding = self.backend.encode(*["a"] * num_segments)
+    encoding = self.backend.encode("a", "a" if num_segments == 2 else None)
     slots: list[Slot] = []
     for token_id, is_special, type_id in zip(
       encoding.ids, encoding.special_tokens_mask, encoding.type_ids, strict=True
@@ -74,7 +74,8 @@ class Tokenizer:
         slots.append(Slot(None, sum(slot.segment is not None for slot in slots), type_id))
     if len(slots) <= num_segments:
       raise Error(
-        f"The tokenizer of {self.source} adds no class or separator tokens. Use one made for an encoder."
+        f"The tokenizer of {self.source} adds no class or separator tokens. Use one made for "
+        "an encoder."
       )
     return Layout(tuple(slots), self.special("pad"))
 

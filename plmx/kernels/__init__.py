@@ -1,1 +1,1 @@
-"""Attention forms and dropout, in plain JAX and Pallas. Each fast path has a reference beside it."""
+"""Attention forms and dropout, in plain JAX and Pallas. Each fast path has a reference."""

@@ -62,6 +62,8 @@ def _pair_vectors(
   relative: Sinusoids | LearnedDistances, num_queries: int, num_keys: int, width: int
 ) -> tuple[Float[Array, "Lq Lk K"], Float[Array, "Lq Lk K"]]:
   """The vectors added to key j, and to value j, as query i sees them."""
+  for_keys: Array | np.ndarray
+  for_values: Array | np.ndarray
   if isinstance(relative, LearnedDistances):
     for_keys, for_values = relative
   elif relative.clip is None:
@@ -83,7 +85,7 @@ def reference_attention(
   relative: Sinusoids | LearnedDistances | None = None,
   dropout: AttentionDropout | None = None,
 ) -> Float[Array, "B Lq H K"]:
-  """As the papers write it: z_i = sum_j p_ij (v_j + a_ij), p_i = softmax(q_i . (k_j + a_ij) / √K)."""
+  """As in the papers: z_i = sum_j p_ij (v_j + a_ij), p_i = softmax(q_i . (k_j + a_ij) / √K)."""
   dtype, width = query.dtype, query.shape[-1]
   scores = _scores("bihk,bjhk->bhij", query, key)
   if relative is not None:
@@ -113,7 +115,7 @@ def xla_attention(
   relative: Sinusoids | LearnedDistances | None = None,
   dropout: AttentionDropout | None = None,
 ) -> Float[Array, "B Lq H K"]:
-  """Products and selects only: a rotation inside the clipping band, two constant rows outside it."""
+  """Products and selects only: a rotation inside the band, two constant rows outside it."""
   if relative is None:
     return reference_attention(query, key, value, query_segments, key_segments, None, dropout)
   if isinstance(relative, LearnedDistances):

@@ -173,6 +173,7 @@ class _Mixture(NamedTuple):
   ) -> "_Mixture":
     plain, band, masses = self.plain + _dot(weights, y), self.band, list(self.masses)
     if region.band:
+      assert band is not None
       for side in region.sides:
         clipped = plan.clipped(region, side, key_axis=1)
         masses[side] += jnp.where(clipped, weights, _ZERO).sum(-1)

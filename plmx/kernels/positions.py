@@ -23,7 +23,7 @@ class Sinusoids:
   """NEZHA's functional relative positions (arXiv 1909.00204).
 
   With `clip` = C, a key at j seen from i gets T(clip(j - i, -C, C) + C), as in the released code.
-  With `clip` = None it gets T(j - i), as in the paper. Weights suit only the form they learned with.
+  With `clip` = None it gets T(j - i), as in the paper. Weights suit only the form they learned.
   """
 
   clip: int | None
@@ -37,7 +37,7 @@ class LearnedDistances(NamedTuple):
 
 
 def sinusoid(positions: Int[np.ndarray, "*N"], width: int) -> Float[np.ndarray, "*N K"]:
-  """T(position), with sin and cos interleaved. The angles are float64, so far positions are exact."""
+  """T(position), with sin and cos interleaved. Float64 angles keep far positions exact."""
   angles = positions[..., None] * 10000.0 ** (-np.arange(0, width, 2) / width)
   pairs = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
   return pairs.reshape(*positions.shape, width).astype(np.float32)

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def attention_trial(
   shape: tuple[int, int, int, int], dtype: Any, relative: Sinusoids | None, rate: float
 ) -> Callable[[Attention], Callable[[], Any]]:
-  """For a form, a compiled forward and backward pass on random, partly padded [B, L, H, K] input."""
+  """For a form, a compiled forward and backward pass on random, padded [B, L, H, K] input."""
   rows, length, heads, _ = shape
   rng = np.random.default_rng(0)
   arrays = [jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype)) for _ in range(4)]
@@ -36,7 +36,7 @@ def attention_trial(
     def both_ways(arrays: list, segments: jax.Array, keys: jax.Array) -> tuple:
       dropout = AttentionDropout.from_keys(keys, keys, heads, rate) if rate else None
       out, pullback = jax.vjp(
-        lambda *x: form(*x, segments, segments, relative, dropout), *arrays[:3]
+        lambda q, k, v: form(q, k, v, segments, segments, relative, dropout), *arrays[:3]
       )
       return out, *pullback(arrays[3])
 

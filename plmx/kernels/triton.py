@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pallas_triton
+from jax.tree import unflatten
 
 
 class Blocked(NamedTuple):
@@ -36,7 +37,7 @@ def launch(
 
   def kernel(*refs: Any) -> None:
     split = len(operands)
-    body(*structure.unflatten(refs[:split]), *result_structure.unflatten(refs[split:]))
+    body(*unflatten(structure, refs[:split]), *unflatten(result_structure, refs[split:]))
 
   results = pl.pallas_call(
     kernel,
@@ -48,4 +49,4 @@ def launch(
     interpret=interpret,
     name=name,
   )(*operands)
-  return result_structure.unflatten(results)
+  return unflatten(result_structure, results)

@@ -56,7 +56,8 @@ class EncoderConfig:
   def __post_init__(self) -> None:
     if self.encoder not in ENCODERS:
       raise Error(
-        f"model.encoder is {self.encoder!r}, which plmx does not have. {suggestion(self.encoder, ENCODERS)}"
+        f"model.encoder is {self.encoder!r}, which plmx does not have. "
+        f"{suggestion(self.encoder, ENCODERS)}"
       )
     if self.hidden_size % self.num_heads:
       raise Error(
@@ -96,8 +97,8 @@ class EncoderConfig:
   def check_length(self, seq_len: int) -> None:
     if self.max_length is not None and seq_len > self.max_length:
       raise Error(
-        f"data.seq_len is {seq_len}, but the position table ends at {self.max_length} tokens. Lower "
-        "data.seq_len, raise model.max_positions, or use model.encoder=nezha, which has no table."
+        f"data.seq_len is {seq_len}, but the position table ends at {self.max_length} tokens. "
+        "Lower data.seq_len, raise model.max_positions, or use model.encoder=nezha, which has none."
       )
 
   def flops_per_row(self, length: int) -> float:

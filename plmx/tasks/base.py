@@ -48,12 +48,9 @@ class Task(abc.ABC):
 
   Every hook is a pure function of its arguments and the config, which is what makes a run resume
   exactly and give the same losses on any number of devices. The constructor loads the data, raises
-  `plmx.Error` for bad input, and may fill in settings that follow from the data. The trainer settles
-  `model.dtype` and `model.remat` after that, so read them in the hooks and not in the constructor.
+  `plmx.Error` for bad input, and may fill in settings that follow from the data. The trainer
+  settles `model.dtype` and `model.remat` after that, so read them only in the hooks.
   """
-
-  Parameters = Parameters
-  Output = Output
 
   train_rows: int | None = None  # In one pass over the data.
   eval_rows: int = 0
@@ -125,3 +122,7 @@ class Task(abc.ABC):
     """Each row in a form that people can read, for `plmx inspect`."""
     rows = zip(*(np.asarray(column).tolist() for column in batch.values()), strict=True)
     return [dict(zip(batch, row, strict=True)) for row in rows]
+
+  # Last, because the annotations above mean the classes themselves.
+  Parameters = Parameters
+  Output = Output

@@ -18,7 +18,7 @@ def open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents,
   data = config.data
   if data.path is None:
     log.info(
-      f"{_RULE}\nUSING THE BUILT-IN SAMPLE: Python's docstrings and a little model-written Chinese.\n"
+      f"{_RULE}\nUSING THE BUILT-IN SAMPLE: Python's docstrings and some model-written Chinese.\n"
       f"It shows that plmx runs, but is far too small to train a useful model.\n"
       f"For your own text, add --config.data.path=FILES\n{_RULE}"
     )

@@ -36,15 +36,17 @@ class Pretraining(TextTask):
     )
     tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
     self._train, self._held_out = open_documents(config, tokenizer)
+    self.corpus = self._train.corpus
     self._sampler = Sampler(self._train, self.recipe, config.seed)
     self._eval_sampler = Sampler(self._held_out, self.recipe, _EVAL_SEED)
-    self.use_tokenizer(self._train.corpus.tokenizer, self._sampler.layout)
+    self.use_tokenizer(self.corpus.tokenizer, self._sampler.layout)
     self.train_rows = self._sampler.rows_per_epoch
     self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
     if data.path is None and config.batch_size > self.train_rows:
       smaller = math.lcm(_SAMPLE_BATCH, config.mesh.data * config.mesh.fsdp)
       log.info(
-        f"The sample has {self.train_rows} rows, so batch_size shrinks from {config.batch_size} to {smaller}."
+        f"The sample has {self.train_rows} rows, so batch_size shrinks from {config.batch_size} "
+        f"to {smaller}."
       )
       config.batch_size = smaller
     encoder = self.encoder_config
@@ -93,7 +95,7 @@ class Pretraining(TextTask):
   def fingerprints(self) -> Mapping[str, str]:
     return {
       **super().fingerprints(),
-      "data.path": self._train.corpus.fingerprint,
+      "data.path": self.corpus.fingerprint,
       "data.eval_path": self._held_out.corpus.fingerprint,
     }
 

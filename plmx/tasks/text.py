@@ -37,7 +37,8 @@ class TextTask(Task):
     num_types = 1 + max(slot.type_id for slot in layout.slots)
     if model.num_token_types < num_types:
       raise Error(
-        f"Rows have {num_types} token types, but model.num_token_types is {model.num_token_types}. Raise it."
+        f"Rows have {num_types} token types, but model.num_token_types is "
+        f"{model.num_token_types}. Raise it."
       )
     if model.num_heads % self.config.mesh.tensor:
       raise Error(

@@ -28,7 +28,9 @@ def _deferred_signals() -> Iterator[list[int]]:
   received: list[int] = []
   is_main = threading.current_thread() is threading.main_thread()
   previous: dict[Any, Any] = {
-    s: signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM) if is_main
+    number: signal.getsignal(number)
+    for number in (signal.SIGINT, signal.SIGTERM)
+    if is_main and signal.getsignal(number) != signal.SIG_IGN
   }
 
   def restore() -> None:
@@ -54,7 +56,7 @@ def _is_due(step: int, interval: int) -> bool:
 
 
 def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
-  """Trains from the checkpoint of step `first`, or from new weights if that is 0, to step `last`."""
+  """Trains from the checkpoint of step `first`, or from new weights if that is 0, to `last`."""
   config = trainer.config
   with contextlib.ExitStack() as stack:
 

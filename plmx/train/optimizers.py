@@ -20,7 +20,7 @@ def warmup_steps(settings: Any, steps: int) -> int:
 
 
 def make_schedule(settings: Any, steps: int) -> optax.Schedule:
-  """A linear warm-up from 0, then a fall that starts at the peak (in BERT's code it starts lower)."""
+  """A linear warm-up from 0, then a fall from the peak (in BERT's code it starts lower)."""
   peak, warmup = settings.learning_rate, warmup_steps(settings, steps)
   remaining = max(steps - warmup, 1)
   fall = {

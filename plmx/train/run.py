@@ -15,8 +15,9 @@ def _announce(trainer: Trainer) -> None:
   config, rows = trainer.config, trainer.task.train_rows
   log.info(
     f"Training {trainer.num_parameters:,} parameters in {config.model.dtype} on "
-    f"{hardware.describe_devices(trainer.mesh)}: {config.steps:,} steps of {config.batch_size:,} rows, "
-    f"each in {trainer.passes.count} micro-batch(es) of {config.microbatch_size} per device"
+    f"{hardware.describe_devices(trainer.mesh)}: {config.steps:,} steps of "
+    f"{config.batch_size:,} rows, each in {trainer.passes.count} micro-batch(es) of "
+    f"{config.microbatch_size} per device"
     f"{', with layers recomputed' if config.model.remat == 'layers' else ''}."
   )
   if rows:
@@ -26,7 +27,8 @@ def _announce(trainer: Trainer) -> None:
   warmup = optimizers.warmup_steps(config.optimizer, config.steps)
   if warmup > config.steps:
     log.warn(
-      f"The run ends inside its {warmup:,} warm-up steps. Set optimizer.warmup_fraction to scale them."
+      f"The run ends inside its {warmup:,} warm-up steps. Set optimizer.warmup_fraction to "
+      "scale them."
     )
 
 

@@ -107,6 +107,6 @@ def adopt(workdir: Path, record: dict[str, Any], task: Task, devices: str) -> No
   if changes:
     listed = "".join(f"\n  {change}" for change in changes)
     raise Error(
-      f"{workdir} belongs to another config:{listed}\nGo back to those values to resume it, or choose "
-      "another --workdir for a new run."
+      f"{workdir} belongs to another config:{listed}\nGo back to those values to resume it, or "
+      "choose another --workdir for a new run."
     )

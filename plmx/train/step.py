@@ -60,8 +60,8 @@ def _forward(task: Task, params: Tree, batch: Batch, context: Context) -> Output
   for name, value in {**output.losses, **output.metrics}.items():
     if jnp.shape(value) != (_num_rows(batch),):
       raise Error(
-        f"{type(task).__name__}.forward gave {name} the shape {jnp.shape(value)}. Return one sum for "
-        "each row, and leave the averaging to the trainer."
+        f"{type(task).__name__}.forward gave {name} the shape {jnp.shape(value)}. Return one sum "
+        "for each row, and leave the averaging to the trainer."
       )
   return output
 

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 
 
 def make_task(config: Any) -> tuple[Task, Mesh]:
-  """Checks the config and loads its data, compiling nothing. The task has its own copy of `config`."""
+  """Checks the config and loads its data, compiling nothing. The task gets a copy of `config`."""
   validate(config)
   config = config.copy_and_resolve_references()
   mesh = sharding.make_mesh(config.mesh)
@@ -149,7 +149,7 @@ class Trainer:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
 
   def _fit_in_memory(self, inputs: Inputs) -> None:
-    """Settles `microbatch_size` and `model.remat`. Recomputing is slower, so it is the last resort."""
+    """Settles `microbatch_size` and `model.remat`. Recomputing is slower, so it comes last."""
     config, limit = self.config, hardware.memory_limit(self._device)
     rows = config.batch_size // sharding.row_shards(self.mesh)
     choices = ("none", "layers") if config.model.remat == "auto" else (config.model.remat,)
@@ -178,8 +178,8 @@ class Trainer:
       "Lower microbatch_size" if wanted > 1 else "Raise mesh.fsdp, or use a smaller model or length"
     )
     raise Error(
-      f"A step with {config.microbatch_size} row(s) per pass needs {needed / 2**30:.1f} GiB on each "
-      f"device, but there is room for {limit / 2**30:.1f} GiB. {way_out}."
+      f"A step with {config.microbatch_size} row(s) per pass needs {needed / 2**30:.1f} GiB on "
+      f"each device, but there is room for {limit / 2**30:.1f} GiB. {way_out}."
     )
 
   def evaluate(self, params: Tree, frozen: Tree) -> dict[str, float]:

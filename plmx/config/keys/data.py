@@ -1,4 +1,4 @@
-"""The keys of every task that reads text. A run compares its data by content, so paths may change."""
+"""The keys of every task that reads text. Data is compared by content, so paths may change."""
 
 from plmx.config.setting import Setting, at_least
 

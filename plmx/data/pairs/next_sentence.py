@@ -18,7 +18,7 @@ from plmx.errors import Error
 
 
 def trim(spans: Spans, room: int, random: RowRandom) -> Spans:
-  """Removes tokens from the longer segment (B on a tie), each from its front or back, until both fit."""
+  """Takes tokens off either end of the longer segment (B on a tie), at random, until both fit."""
   first, second = lengths = (spans.stops - spans.starts).T
   second_kept = np.minimum(second, np.maximum(room - first, room // 2))
   kept = np.stack([np.minimum(first, room - second_kept), second_kept])
@@ -36,7 +36,8 @@ class Pairs(PairScheme):
     if len(numbers) < 2:
       raise Error(
         f"{corpus.name} has too few documents for sentence pairs: {corpus.num_documents}, where "
-        "training and evaluation need 2 each. Split the text into documents, or set data.pairs=none."
+        "training and evaluation need 2 each. Split the text into documents, or set "
+        "data.pairs=none."
       )
     if corpus.num_documents == len(corpus.sentence_bounds) - 1:
       raise Error(

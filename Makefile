@@ -1,0 +1,41 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+
+.PHONY: demo test lint docs oracles
+
+demo: $(VENV)/.plmx
+	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
+
+test: $(VENV)/.test
+	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+# mypy and import-linter need experiments/ and data_pipelines/ inside the package, as installed.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/lint && rm -rf build/lint/plmx
+	cp -r plmx build/lint/ && cp -r experiments data_pipelines build/lint/plmx/
+	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml -p plmx
+	cd build/lint && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+docs: $(VENV)/.plmx
+	$(BIN)/python -m plmx.config.reference > docs/config.md
+
+# What the parity tests and the benchmarks compare with. NEZHA was last in transformers 4.41.2.
+oracles: $(VENV)/.oracles
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/transformers4 \
+		transformers==4.41.2 tokenizers==0.19.1 huggingface_hub==0.23.5
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.plmx: setup.cfg | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracles: $(VENV)/.%: setup.cfg | $(BIN)/python
+	$(INSTALL) -e '.[$*]'
+	touch $@

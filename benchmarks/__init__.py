@@ -1,0 +1,1 @@
+"""Speed, measured beside a peer. Run each from the root: python -m benchmarks.NAME --help."""

@@ -1,0 +1,42 @@
+"""How many whole-word-masked pairs of length 512 one core builds in a second."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import synthetic
+from plmx.data.chunks import Documents
+from plmx.data.corpus import Corpus
+from plmx.data.masking import whole_word
+from plmx.data.pairs import next_sentence
+from plmx.data.sampler import Recipe, Sampler
+
+
+def rows_per_second(corpus: Corpus, batch_size: int, steps: int) -> float:
+  recipe = Recipe(seq_len=512, pairs=next_sentence.Pairs, masking=whole_word.choose)
+  sampler = Sampler(Documents(corpus, np.arange(corpus.num_documents)), recipe, seed=0)
+  sampler.rows(np.arange(batch_size))
+  start = time.process_time()
+  for step in range(1, steps + 1):
+    sampler.rows(step * batch_size + np.arange(batch_size))
+  return steps * batch_size / (time.process_time() - start)
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("corpus", nargs="?", help="a prepared corpus (default: random tokens)")
+  parser.add_argument("--batch_size", type=int, default=256)
+  parser.add_argument("--steps", type=int, default=100)
+  arguments = parser.parse_args()
+  with tempfile.TemporaryDirectory() as folder:
+    corpus = Corpus(arguments.corpus or synthetic.write_corpus(Path(folder), 21128))
+    rate = rows_per_second(corpus, arguments.batch_size, arguments.steps)
+  print(json.dumps({"rows_per_second": rate}))
+
+
+if __name__ == "__main__":
+  main()

@@ -1,0 +1,69 @@
+import json
+import lzma
+
+import pytest
+
+import plmx
+from plmx.data import hub
+from plmx.data.tokenizer_files import load_tokenizer
+from plmx.data.wordpiece import SPECIAL_TOKENS
+from tests import support
+
+
+def from_vocabulary(model):
+  hub.model_file(support.hub_model(model), "tokenizer_config.json")  # It decides the casing.
+  return load_tokenizer(hub.model_file(model, "vocab.txt"))
+
+
+def test_known_pieces():
+  tokenizer = from_vocabulary("google-bert/bert-base-uncased")
+  (encoding,) = tokenizer.encode_plain(["Héllo, unaffable 世界!"])
+  assert " ".join(encoding.tokens) == "hello , una ##ffa ##ble 世 [UNK] !"
+
+
+@pytest.mark.parametrize("model", ["bert-base-uncased", "bert-base-chinese"])
+def test_a_vocabulary_file_gives_the_released_tokenizers_ids_on_real_text(real_data, model):
+  ours, released = from_vocabulary(f"google-bert/{model}"), load_tokenizer(f"google-bert/{model}")
+  with lzma.open(real_data / "corpora/zh/wiki_zh_leads.jsonl.xz", "rt") as file:
+    texts = [json.loads(line)["text"] for line in file]
+  assert [e.ids for e in ours.encode_plain(texts)] == [e.ids for e in released.encode_plain(texts)]
+  assert ours.vocab_size == released.vocab_size and ours.fingerprint == released.fingerprint
+
+
+def test_a_line_separator_inside_a_piece_shifts_no_id(tmp_path):
+  pieces = [*SPECIAL_TOKENS, "\u2028", "##\u2028", "a"]
+  (tmp_path / "vocab.txt").write_bytes("\r\n".join(pieces).encode("utf-8-sig"))
+  assert load_tokenizer(tmp_path).encode_plain(["a"])[0].ids == [7]
+
+
+def test_a_literal_mask_in_raw_text_is_text(toy_corpus):
+  tokenizer = load_tokenizer(toy_corpus)
+  assert tokenizer.special("mask") not in tokenizer.encode_plain(["w1 [MASK]"])[0].ids
+
+
+def test_stored_truncation_and_padding_are_turned_off(toy_corpus, tmp_path):
+  backend = load_tokenizer(toy_corpus).backend
+  backend.enable_truncation(4)
+  backend.enable_padding(length=4)
+  backend.save(str(tmp_path / "tokenizer.json"))
+  assert [len(e) for e in load_tokenizer(tmp_path).encode_plain(["w1", "w1 " * 9])] == [1, 9]
+
+
+def test_roberta_pairs_have_two_separators_and_one_type():
+  layout = load_tokenizer(support.hub_model("FacebookAI/roberta-base")).layout(2)
+  assert [slot.special_id for slot in layout.slots] == [0, None, 2, 2, None, 2]
+  assert {slot.type_id for slot in layout.slots} == {0} and layout.pad_id == 1
+
+
+@pytest.mark.parametrize(
+  "name, content, words",
+  [
+    ("vocab.txt", b"a\nb\n", r"lacks \[PAD\]"),
+    ("vocab.txt", b"\xff\xfe\x00", "not UTF-8"),
+    ("tokenizer.json", b"{}", "not a tokenizer file"),
+  ],
+)
+def test_bad_files_are_named(tmp_path, name, content, words):
+  (tmp_path / name).write_bytes(content)
+  with pytest.raises(plmx.Error, match=f"{name}.*{words}"):
+    load_tokenizer(tmp_path / name)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+import plmx
+from plmx.kernels.attention import reference_attention
+from plmx.train import hardware
+from plmx.train.stepping import run_steps
+from plmx.train.trainer import Trainer, make_task
+from tests import support
+
+
+def losses(corpus, steps=6, **changes):
+  """With dropout, and a rate at which a wrong gradient shows within a step or two."""
+  settings = {"steps": steps, "batch_size": 16, "optimizer__learning_rate": 0.02} | changes
+  trainer = Trainer(*make_task(support.small_config(corpus, **settings)))
+  return [done.metrics["loss"] for done in run_steps(trainer, *trainer.init(), 0, steps)]
+
+
+@pytest.fixture(scope="module")
+def on_one_device(toy_corpus):
+  return losses(toy_corpus)
+
+
+@pytest.mark.parametrize(
+  "changes",
+  [
+    {"mesh__data": 4},
+    {"microbatch_size": 4},
+    {"mesh__fsdp": 2, "mesh__tensor": 2, "microbatch_size": 4, "model__remat": "layers"},
+    {"mesh__data": 2, "model__attention": "fused"},
+    {"model__attention": lambda *operands: reference_attention(*operands)},
+  ],
+  ids=["four devices", "accumulated", "fsdp and tensor", "fused", "own attention"],
+)
+def test_how_a_step_is_computed_does_not_change_the_losses(toy_corpus, on_one_device, changes):
+  np.testing.assert_allclose(losses(toy_corpus, **changes), on_one_device, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_training_stays_near_float32(toy_corpus, on_one_device, dtype):
+  got = losses(toy_corpus, model__dtype=dtype)
+  assert got != on_one_device
+  np.testing.assert_allclose(got, on_one_device, rtol=0, atol=0.05)
+
+
+def first_word(candidates, random):
+  return candidates.allowed & (np.cumsum(candidates.allowed, axis=1) == 1)
+
+
+def test_a_masking_scheme_may_be_named_as_module_and_name(toy_corpus):
+  config = support.small_config(toy_corpus, data__masking=f"{__name__}:first_word")
+  batch = make_task(config)[0].batch(0, np.arange(8))
+  assert batch["target_positions"][batch["is_target"]].tolist() == [1] * 8
+
+
+def test_spare_rows_of_the_word_table_are_never_predicted(toy_corpus):
+  first, _ = losses(toy_corpus, steps=2, model__vocab_size=4096, data__pairs="none")
+  assert first == pytest.approx(np.log(support.TOY_WORDS + 6), abs=0.05)
+
+
+def test_a_small_device_gets_a_smaller_micro_batch_or_an_error(toy_corpus, monkeypatch):
+  config = support.small_config(toy_corpus, batch_size=256)
+  monkeypatch.setattr(hardware, "memory_limit", lambda _: 8 * 2**20)
+  assert 1 < Trainer(*make_task(config)).config.microbatch_size < 256
+  monkeypatch.setattr(hardware, "memory_limit", lambda _: 1000)
+  with pytest.raises(plmx.Error, match="Raise mesh.fsdp"):
+    Trainer(*make_task(support.changed(config, model__remat="layers")))
+
+
+def test_real_text_is_learned_past_its_word_frequencies(tmp_path):
+  config = support.changed(
+    plmx.get_config("bert_tiny"),
+    **{"steps": 800, "data.seq_len": 16, "data.pairs": "none", "mesh.data": 1, "batch_size": 64},
+    **{"model.num_layers": 1, "model.hidden_size": 32, "model.mlp_size": 64, "model.dropout": 0.0},
+    **{"eval_every": 0, "optimizer.learning_rate": 0.01, "model.encoder": "nezha"},
+  )
+  tokens = make_task(config)[0].corpus.tokens
+  shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+  assert plmx.run(config, tmp_path)["eval/mlm_loss"] < -(shares * np.log(shares)).sum() - 0.5

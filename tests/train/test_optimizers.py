@@ -1,0 +1,106 @@
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh
+
+from plmx.config import defaults
+from plmx.kernels.mesh import AXES
+from plmx.train import sharding
+from plmx.train.optimizers import make_optimizer, make_schedule
+from tests import support
+
+GRADIENTS = [np.array([1e-3, 2e-3], np.float32), np.array([-2e-3, 1e-3], np.float32)]
+
+
+def settings(**changes):
+  return support.changed(defaults.training("pretrain").optimizer, **changes)
+
+
+def descend(optimizer, params, gradients):
+  state, path = optimizer.init(params), []
+  for gradient in gradients:
+    updates, state = jax.jit(optimizer.update)(gradient, state, params)
+    params = optax.apply_updates(params, updates)
+    path.append(params)
+  return path
+
+
+def layers(seed, scale=1.0):
+  rng = np.random.default_rng(seed)
+  shapes = {"kernel": (64, 128), "bias": (128,)}
+  return {
+    name: {k: (scale * size * rng.standard_normal(s)).astype("f4") for k, s in shapes.items()}
+    for name, size in (("query", 0.02), ("down", 0.08))
+  }
+
+
+def assert_close(got, want):
+  jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), got, want)
+
+
+@pytest.mark.parametrize(
+  "changes, want",
+  [
+    ({"bias_correction": False}, [(-0.0068343, -0.7109056), (0.1465818, -1.1008067)]),
+    ({"name": "lamb_nezha"}, [(0.2560105, -0.4437041), (0.2781317, -0.5001565)]),
+    ({"name": "lamb"}, [(0.2645298, -0.4352401), (0.2831070, -0.4826636)]),
+  ],
+)
+def test_known_steps(changes, want):
+  optimizer = make_optimizer(settings(**changes), lambda _: 0.1)
+  path = descend(optimizer, {"w": np.array([0.3, -0.4], "f4")}, [{"w": g} for g in GRADIENTS])
+  assert_close(np.array([params["w"] for params in path]), np.array(want))
+
+
+def test_adamw_equals_pytorchs_with_clipping_and_undecayed_biases():
+  torch = support.need("torch")
+  gradients = [layers(seed) for seed in (1, 2, 3)]
+  ours = descend(make_optimizer(settings(weight_decay=0.5), lambda _: 0.01), layers(0), gradients)
+  theirs = jax.tree.map(lambda x: torch.tensor(x, requires_grad=True), layers(0))
+  groups = [
+    {"params": [layer[name] for layer in theirs.values()], "weight_decay": decay}
+    for name, decay in (("kernel", 0.5), ("bias", 0))
+  ]
+  optimizer = torch.optim.AdamW(groups, lr=0.01, eps=1e-6)
+  for gradient in gradients:
+    jax.tree.map(lambda w, g: setattr(w, "grad", torch.tensor(g)), theirs, gradient)
+    torch.nn.utils.clip_grad_norm_(jax.tree.leaves(theirs), 1.0)
+    optimizer.step()
+  assert_close(ours[-1], jax.tree.map(lambda w: w.detach().numpy(), theirs))
+
+
+def test_lamb_equals_optaxs_and_moves_each_tensor_by_the_rate_times_its_norm():
+  gradients = [layers(seed, 1e-3) for seed in (1, 2)]
+  ours = descend(make_optimizer(settings(name="lamb"), lambda _: 0.1), layers(0), gradients)
+  mask = {name: {"kernel": True, "bias": False} for name in layers(0)}
+  assert_close(ours, descend(optax.lamb(0.1, weight_decay=0.01, mask=mask), layers(0), gradients))
+  for before, after in zip(*map(jax.tree.leaves, (layers(0), ours[0])), strict=True):
+    assert np.linalg.norm(after - before) == pytest.approx(0.1 * np.linalg.norm(before), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lamb", "lamb_nezha"])
+def test_sharding_changes_no_trust_ratio(name):
+  optimizer, gradients = make_optimizer(settings(name=name), lambda _: 0.1), [layers(1), layers(2)]
+  mesh = Mesh(np.reshape(jax.devices(), (1, 2, 2)), AXES)
+  sharded = jax.device_put(layers(0), sharding.weight_shardings(layers(0), mesh))
+  assert sharded["query"]["kernel"].addressable_shards[0].data.shape == (32, 64)
+  assert_close(descend(optimizer, sharded, gradients), descend(optimizer, layers(0), gradients))
+
+
+@pytest.mark.parametrize("name", ["sgd", "momentum", "adagrad", "rmsprop"])
+def test_the_older_optimizers_are_optaxs(name):
+  theirs = {
+    "sgd": optax.sgd(0.1),
+    "momentum": optax.sgd(0.1, momentum=0.9),
+    "adagrad": optax.adagrad(0.1, eps=1e-6),
+    "rmsprop": optax.rmsprop(0.1, decay=0.999, eps=1e-6),
+  }[name]
+  ours = make_optimizer(settings(name=name, weight_decay=0.0, clip_norm=0.0), lambda _: 0.1)
+  assert_close(*(descend(o, layers(0), [layers(1), layers(2)]) for o in (ours, theirs)))
+
+
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 20}, {"warmup_fraction": 0.2}])
+def test_the_schedule_is_continuous(warmup):
+  schedule = make_schedule(settings(learning_rate=1.0, **warmup), 100)
+  assert [schedule(t) for t in (0, 10, 20, 60, 100)] == pytest.approx([0, 0.5, 1, 0.5, 0])

@@ -1,0 +1,131 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import plmx
+from plmx.train import run_folder
+from tests import support
+from tests.train import toy_tasks
+
+CLOCKED = {"sequences_per_second", "tokens_per_second", "input_wait_fraction", "mfu"}
+
+
+def without_clocks(workdir):
+  return [{k: v for k, v in r.items() if k not in CLOCKED} for r in support.history(workdir)]
+
+
+def weights(workdir, step):
+  return ocp.StandardCheckpointer().restore(workdir / f"checkpoints/{step}/params")
+
+
+def wait_for(condition, process):
+  while not condition():
+    assert process.poll() is None
+    time.sleep(0.05)
+
+
+def test_20_steps_equal_10_and_a_kill_and_10_bit_for_bit(toy_corpus, tmp_path):
+  settings = {"task__kind": "tests.train.toy_tasks:Stalling", "steps": 20, "checkpoint_every": 10}
+  config = support.small_config(toy_corpus, **settings)
+  assert config.model.dropout > 0 and config.model.attention_dropout > 0
+  whole, broken = tmp_path / "whole", tmp_path / "broken"
+  plmx.run(config, whole)
+
+  script = (
+    "import plmx; from tests import support\n"
+    f"plmx.run(support.small_config({str(toy_corpus)!r}, **{settings}), {str(broken)!r})"
+  )
+  env = {**os.environ, "PLMX_TEST_STALL": "1"}
+  with subprocess.Popen([sys.executable, "-c", script], cwd=support.ROOT, env=env) as process:
+    try:
+      wait_for((broken / "checkpoints/10").exists, process)
+      wait_for(lambda: (broken / "metrics.jsonl").read_text().count("\n") == 13, process)
+      with pytest.raises(plmx.Error, match="is in use by another run"):
+        plmx.run(config, broken)
+    finally:
+      process.kill()
+  with open(broken / "metrics.jsonl", "a") as file:
+    file.write('{"step": 14, "lo')
+  first_ten = (broken / "metrics.jsonl").read_text().splitlines()[:10]
+
+  plmx.run(config, broken)
+  assert (broken / "metrics.jsonl").read_text().splitlines()[:10] == first_ten
+  assert without_clocks(broken) == without_clocks(whole)
+  jax.tree.map(np.testing.assert_array_equal, weights(broken, 20), weights(whole, 20))
+
+
+def test_ctrl_c_saves_first(tmp_path):
+  signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+
+  class Interrupted(toy_tasks.Line):
+    def batch(self, step, rows):
+      if step == 9:
+        os.kill(os.getpid(), signal.SIGINT)
+      return super().batch(step, rows)
+
+  config = toy_tasks.toy_config(Interrupted, steps=99)
+  with pytest.raises(KeyboardInterrupt):
+    plmx.run(config, tmp_path)
+  assert (tmp_path / f"checkpoints/{support.history(tmp_path, 'step')[-1]}").exists()
+
+
+@pytest.fixture(scope="module")
+def finished(toy_corpus, tmp_path_factory):
+  workdir, config = tmp_path_factory.mktemp("run"), support.small_config(toy_corpus)
+  return config, workdir, plmx.run(config, workdir)
+
+
+def test_a_run_folder_holds_what_is_promised(finished):
+  config, workdir, result = finished
+  names = {"config.json", "checkpoints", "tensorboard", "report.html", "tokenizer.json"}
+  assert names < {path.name for path in workdir.iterdir()}
+  assert result == json.loads((workdir / "result.json").read_text())
+  last = support.history(workdir)[-1]
+  assert {"loss", "mlm_loss", "pair_loss", "eval/mlm_loss"} | CLOCKED < last.keys()
+  assert result.items() < last.items()
+  assert 'alt="mlm_loss"' in (workdir / "report.html").read_text()
+  stored = run_folder.stored_settings(json.loads((workdir / "config.json").read_text()))
+  assert "auto" not in stored.values() and config.model.attention == "auto"
+
+
+def test_the_first_loss_is_that_of_guessing(finished):
+  first = support.history(finished[1])[0]
+  assert first["loss"] == pytest.approx(np.log(support.TOY_WORDS + 6) + np.log(2), abs=0.05)
+
+
+def test_a_finished_run_says_so_even_if_its_corpus_has_moved(finished, tmp_path, capsys):
+  config, workdir, result = finished
+  moved = str(shutil.copytree(config.data.path, tmp_path / "moved"))
+  assert plmx.run(support.changed(config, data__path=moved, log_every=3), workdir) == result
+  assert "already finished" in capsys.readouterr().err
+
+
+def test_another_config_or_corpus_is_refused_with_both_values(finished, toy_corpus, tmp_path):
+  config, workdir, _ = finished
+  before = (workdir / "config.json").read_text()
+  with pytest.raises(plmx.Error, match="seed was 0, and is now 1"):
+    plmx.run(support.changed(config, seed=1), workdir)
+  shorter = (toy_corpus.parent / "toy.jsonl").read_text().splitlines()[1:]
+  (tmp_path / "other.jsonl").write_text("\n".join(shorter))
+  other = {"data__path": str(tmp_path / "other.jsonl"), "data__tokenizer": str(toy_corpus)}
+  with pytest.raises(plmx.Error, match="data.path has other content"):
+    plmx.run(support.changed(config, **other), workdir)
+  assert (workdir / "config.json").read_text() == before
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+  plmx.run(toy_tasks.toy_config(toy_tasks.Line, stop_at_step=2), tmp_path)
+  for path in (tmp_path / "checkpoints/2/params").rglob("*"):
+    if path.is_file():
+      path.write_bytes(path.read_bytes()[:10])
+  with pytest.raises(plmx.Error, match="checkpoints/2"):
+    plmx.run(toy_tasks.toy_config(toy_tasks.Line), tmp_path)
