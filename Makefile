@@ -19,7 +19,7 @@ lint: $(VENV)/.lint
 	mkdir -p build/lint && rm -rf build/lint/plmx
 	cp -r plmx build/lint/ && cp -r experiments data_pipelines build/lint/plmx/
 	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml -p plmx
-	cd build/lint && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/lint && $(BIN)/lint-imports --no-cache ../../pyproject.toml
 
 docs: $(VENV)/.plmx
 	$(BIN)/python -m plmx.config.reference > docs/config.md

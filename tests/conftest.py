@@ -1,5 +1,6 @@
 """Test set-up: four CPU devices, no cloud look-ups, and a private cache."""
 
+import importlib.metadata
 import os
 import pathlib
 import tempfile
@@ -10,6 +11,14 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Tests spend their time compiling, which these make several times quicker. XLA aborts on a flag
+# that it no longer has, hence the version.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+  os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false",
+  )
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
   _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
   os.environ["PLMX_CACHE"] = _cache.name

@@ -69,6 +69,15 @@ def with_transformers4(*arguments):
   return done.stdout
 
 
+def train_at_full_speed(experiment, workdir, settings):
+  """The main job's result, from a process with one device and the compiler's optimisations on."""
+  flags = [f"--config.{key}={value}" for key, value in settings.items()]
+  env = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
+  done = python("-m", "plmx.main", "--config", experiment, "--workdir", workdir, *flags, env=env)
+  assert done.returncode == 0, done.stderr
+  return json.loads(done.stdout)
+
+
 def command(capsys, *arguments):
   """Runs `plmx ...`, or the main job if the first argument is a flag: (status, results, log)."""
   arguments = [str(argument) for argument in arguments]

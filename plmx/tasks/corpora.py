@@ -1,19 +1,22 @@
 """From the `data.*` settings to the documents that a task trains and evaluates on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from plmx import log
 from plmx.data.chunks import Documents
+from plmx.data.sampler import Recipe, Sampler
 from plmx.data.tokenizer import Tokenizer
 from plmx.data_pipelines.cache import open_corpus
 from plmx.errors import Error
 
+EVAL_SEED = 0  # Not the run's seed, so that any two runs are scored on the same masks.
 _RULE = "=" * 79
 
 
-def open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents, Documents]:
+def _open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents, Documents]:
   """The training documents and the held-out ones."""
   data = config.data
   if data.path is None:
@@ -36,3 +39,22 @@ def open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents,
       "between them, or set data.eval_path."
     )
   return Documents(corpus, train), Documents(corpus, held_out)
+
+
+class Corpora:
+  """A run's text. `train`, `held_out` and `weights` have an entry for each corpus."""
+
+  def __init__(self, config: Any, tokenizer: Tokenizer | None) -> None:
+    train, held_out = _open_documents(config, tokenizer)
+    self.train, self.held_out, self.weights = (train,), (held_out,), (1.0,)
+    self.tokenizer = train.corpus.tokenizer
+
+  def samplers(self, recipe: Recipe, seed: int) -> tuple[Sampler, Sampler]:
+    """For training and for evaluation."""
+    return Sampler(self.train[0], recipe, seed), Sampler(self.held_out[0], recipe, EVAL_SEED)
+
+  def fingerprints(self) -> Mapping[str, str]:
+    return {
+      "data.path": self.train[0].corpus.fingerprint,
+      "data.eval_path": self.held_out[0].corpus.fingerprint,
+    }

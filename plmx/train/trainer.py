@@ -85,13 +85,13 @@ class Trainer:
       }
     return jax.jit(function, out_shardings=out_shardings, compiler_options=flags, **options)
 
-  def _new_state(self) -> tuple[State, Tree]:
-    params, frozen = self.task.init(jax.random.key(self.config.seed))
+  def _new_state(self, key: jax.Array) -> tuple[State, Tree]:
+    params, frozen = self.task.init(key)
     guard = precision.Guard.start(self.config.model.dtype)
     return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
 
   def _shapes(self) -> tuple[State, Tree]:
-    state, frozen = shapes = jax.eval_shape(self._new_state)
+    state, frozen = shapes = jax.eval_shape(self._new_state, jax.random.key(0))
     by_weight = functools.partial(sharding.weight_shardings, mesh=self.mesh)
     carry = jax.tree.map(lambda _: sharding.by_row(self.mesh), state.carry)
     return _placed(shapes, (by_weight(state)._replace(carry=carry), by_weight(frozen)))
@@ -99,7 +99,7 @@ class Trainer:
   def init(self) -> tuple[State, Tree]:
     """A new run's state and frozen parameters, made shard by shard."""
     shardings = _shardings((self.state_shapes, self.frozen_shapes))
-    return jax.jit(self._new_state, out_shardings=shardings)()
+    return jax.jit(self._new_state, out_shardings=shardings)(jax.random.key(self.config.seed))
 
   def _put_shared(self, step: int) -> Tree:
     return jax.device_put(self.task.shared(step), sharding.replicated(self.mesh))

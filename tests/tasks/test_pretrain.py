@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import plmx
+from plmx.data_pipelines.cache import open_corpus
 from plmx.kernels.attention import reference_attention
 from plmx.train import hardware
 from plmx.train.stepping import run_steps
@@ -68,12 +69,10 @@ def test_a_small_device_gets_a_smaller_micro_batch_or_an_error(toy_corpus, monke
 
 
 def test_real_text_is_learned_past_its_word_frequencies(tmp_path):
-  config = support.changed(
-    plmx.get_config("bert_tiny"),
-    **{"steps": 800, "data.seq_len": 16, "data.pairs": "none", "mesh.data": 1, "batch_size": 64},
-    **{"model.num_layers": 1, "model.hidden_size": 32, "model.mlp_size": 64, "model.dropout": 0.0},
-    **{"eval_every": 0, "optimizer.learning_rate": 0.01, "model.encoder": "nezha"},
-  )
-  tokens = make_task(config)[0].corpus.tokens
+  settings = {"steps": 800, "eval_every": 0, "batch_size": 64, "optimizer.learning_rate": 0.01}
+  settings |= {"data.seq_len": 16, "data.pairs": "none", "model.dropout": 0}
+  settings |= {"model.num_layers": 1, "model.hidden_size": 32, "model.mlp_size": 64}
+  result = support.train_at_full_speed("nezha_tiny", tmp_path, settings)
+  tokens = open_corpus(None).tokens
   shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
-  assert plmx.run(config, tmp_path)["eval/mlm_loss"] < -(shares * np.log(shares)).sum() - 0.5
+  assert result["eval/mlm_loss"] < -(shares * np.log(shares)).sum() - 0.5

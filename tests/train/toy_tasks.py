@@ -10,7 +10,7 @@ import optax
 
 import plmx
 from plmx.config import defaults
-from plmx.tasks.pretrain import Pretraining
+from plmx.tasks.objectives.masked import MaskedLM
 from tests import support
 
 INPUTS = np.random.default_rng(0).standard_normal((64, 3)).astype(np.float32)
@@ -126,7 +126,7 @@ class Averaging(Line):
     return self.Output({"error": super().forward(params, batch, context).losses["error"].mean()})
 
 
-class Stalling(Pretraining):
+class Stalling(MaskedLM):
   """Waits to be killed, a few steps after the tenth, if PLMX_TEST_STALL is set."""
 
   def batch(self, step, rows):

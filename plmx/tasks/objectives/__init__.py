@@ -1,0 +1,1 @@
+"""How pretraining predicts tokens. Each module is one value of `task.objective`."""

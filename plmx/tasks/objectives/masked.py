@@ -1,0 +1,110 @@
+"""Masked language modelling, with a class for each pair of segments."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from plmx import log, plugins
+from plmx.data.sampler import Recipe
+from plmx.data.tokenizer_files import load_tokenizer
+from plmx.kernels.attention import NEVER
+from plmx.models.heads import PretrainingModel
+from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
+from plmx.tasks.corpora import Corpora
+from plmx.tasks.text import TextTask, tokens_of
+
+_SAMPLE_BATCH = 8  # Small enough for a large model to take a step on a CPU.
+
+
+class MaskedLM(TextTask):
+  def __init__(self, config: Any) -> None:
+    super().__init__(config)
+    data = config.data
+    self.recipe = Recipe(
+      seq_len=data.seq_len,
+      pairs=plugins.load("data.pairs", data.pairs, "plmx.data.pairs", "Pairs"),
+      masking=plugins.load("data.masking", data.masking, "plmx.data.masking", "choose"),
+      mask_rate=data.mask_rate,
+      max_predictions=data.max_predictions,
+      short_rate=data.short_rate,
+    )
+    tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
+    self.corpora = Corpora(config, tokenizer)
+    self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed)
+    self.use_tokenizer(self.corpora.tokenizer, self._sampler.layout)
+    self.train_rows = self._sampler.rows_per_epoch
+    self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
+    if data.path is None and config.batch_size > self.train_rows:
+      smaller = math.lcm(_SAMPLE_BATCH, config.mesh.data * config.mesh.fsdp)
+      log.info(
+        f"The sample has {self.train_rows} rows, so batch_size shrinks from {config.batch_size} "
+        f"to {smaller}."
+      )
+      config.batch_size = smaller
+    encoder = self.encoder_config
+    head = (
+      self.recipe.num_predictions * encoder.hidden_size * (encoder.hidden_size + encoder.vocab_size)
+    )
+    self.flops_per_row = encoder.flops_per_row(data.seq_len) + 6.0 * head
+
+  @property
+  def module(self) -> PretrainingModel:
+    return PretrainingModel(self.encoder_config, len(self.recipe.pairs.label_names))
+
+  def init(self, key: PRNGKeyArray) -> Parameters:
+    batch = self.batch(0, np.arange(1))
+    inputs = tokens_of(batch), batch["target_positions"], batch["class_positions"]
+    return Parameters(self.module.init(key, *inputs)["params"])
+
+  def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
+    return self._sampler.rows(step * self.config.batch_size + rows)
+
+  def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
+    return self._eval_sampler.rows(rows)
+
+  def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
+    return dict.fromkeys(("mlm_loss", "mlm_accuracy"), batch["is_target"].sum(1))
+
+  def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
+    result: Any = self.module.apply(
+      {"params": params},
+      tokens_of(batch),
+      batch["target_positions"],
+      batch["class_positions"],
+      batch["keys"] if context.training else None,
+    )
+    logits, targets, is_target = result.word_logits, batch["targets"], batch["is_target"]
+    if logits.shape[-1] > self.tokenizer.vocab_size:
+      logits = jnp.where(jnp.arange(logits.shape[-1]) < self.tokenizer.vocab_size, logits, NEVER)
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+    losses = {"mlm_loss": cross_entropy(logits, targets).sum(1, where=is_target)}
+    metrics = {"mlm_accuracy": ((logits.argmax(-1) == targets) & is_target).sum(1)}
+    if result.pair_logits is not None:
+      losses["pair_loss"] = cross_entropy(result.pair_logits, batch["pair_labels"])
+      metrics["pair_accuracy"] = result.pair_logits.argmax(-1) == batch["pair_labels"]
+    return Output(losses, metrics)
+
+  def fingerprints(self) -> Mapping[str, str]:
+    return {**super().fingerprints(), **self.corpora.fingerprints()}
+
+  def describe(self, batch: Batch) -> list[dict[str, Any]]:
+    described, names = [], self.recipe.pairs.label_names
+    for row, is_target in enumerate(batch["is_target"]):
+      pieces = self.tokenizer.pieces(batch["ids"][row][batch["segment_ids"][row] > 0])
+      positions = batch["target_positions"][row][is_target].tolist()
+      targets = self.tokenizer.pieces(batch["targets"][row][is_target])
+      for position, target in zip(positions, targets, strict=True):
+        pieces[position] = f"⟦{pieces[position]}→{target}⟧"
+      pair = {"pair": names[batch["pair_labels"][row]]} if names else {}
+      described.append(
+        {"text": " ".join(pieces), "tokens": len(pieces), "predicted": len(targets), **pair}
+      )
+    return described
+
+
+TASK = MaskedLM
