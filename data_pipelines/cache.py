@@ -30,7 +30,7 @@ def _cached(identity: Any, build: Callable[[Path], dict[str, Any]]) -> Corpus:
 
 
 def _open(
-  path: files.PathLike | None, tokenizer: Tokenizer | None, vocab_size: int | None
+  path: files.PathLike | None, tokenizer: Tokenizer | None, vocab_size: int | None, kind: str
 ) -> Corpus:
   if path is not None and corpus.is_corpus(path):
     return Corpus(path)
@@ -38,12 +38,17 @@ def _open(
   from plmx.data_pipelines import prepare, sample, sources, vocabulary
 
   size = min(vocab_size or vocabulary.DEFAULT_SIZE, vocabulary.DEFAULT_SIZE)
-  vocabulary_identity = tokenizer.fingerprint if tokenizer else size
+  vocabulary_identity = tokenizer.fingerprint if tokenizer else [kind, size]
   if path is None:
     return _cached(
       [sys.version, vocabulary_identity],
       lambda folder: prepare.write_corpus(
-        sample.read, folder, name="the built-in sample", tokenizer=tokenizer, vocab_size=size
+        sample.read,
+        folder,
+        name="the built-in sample",
+        tokenizer=tokenizer,
+        vocab_size=size,
+        kind=kind,
       ),
     )
   stamps = [
@@ -51,18 +56,21 @@ def _open(
   ]
   return _cached(
     [stamps, vocabulary_identity],
-    lambda folder: prepare.prepare([path], folder, tokenizer=tokenizer, vocab_size=size),
+    lambda folder: prepare.prepare([path], folder, tokenizer=tokenizer, vocab_size=size, kind=kind),
   )
 
 
 def open_corpus(
-  path: files.PathLike | None, tokenizer: Tokenizer | None = None, vocab_size: int | None = None
+  path: files.PathLike | None,
+  tokenizer: Tokenizer | None = None,
+  vocab_size: int | None = None,
+  kind: str = "wordpiece",
 ) -> Corpus:
   """A prepared corpus, raw files, or with no path the built-in sample.
 
   Raw text with no tokenizer gets a newly trained one, of at most `vocab_size` pieces.
   """
-  opened = _open(path, tokenizer, vocab_size)
+  opened = _open(path, tokenizer, vocab_size, kind)
   opened.name = "the built-in sample" if path is None else str(path)
   if tokenizer is not None and tokenizer.fingerprint != opened.tokenizer.fingerprint:
     raise Error(

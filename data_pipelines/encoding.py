@@ -1,5 +1,7 @@
 """From a document's text to its tokens, word starts, sentences and mentions."""
 
+import string
+
 import numpy as np
 import tokenizers
 from jaxtyping import Bool
@@ -9,10 +11,13 @@ from plmx.data.tokenizer import Tokenizer
 from plmx.data_pipelines.documents import Document
 from plmx.data_pipelines.segmentation import HAN, jieba_word_ends, split_sentences
 
+_PUNCTUATION = set(string.punctuation) - set("'=>")
+
 
 def _word_starts(sentence: str, encoding: tokenizers.Encoding) -> Bool[np.ndarray, "T"]:
   """A token continues a word if it is a later piece of it, or starts in the same jieba word."""
   starts = np.diff(np.array(encoding.word_ids), prepend=-1) != 0
+  starts |= np.array([token in _PUNCTUATION for token in encoding.tokens])
   if not HAN.search(sentence):
     return starts
   offsets = [min(start, len(sentence) - 1) for start, _ in encoding.offsets]

@@ -76,13 +76,14 @@ def write_corpus(
   name: str,
   tokenizer: Tokenizer | None = None,
   vocab_size: int = vocabulary.DEFAULT_SIZE,
+  kind: str = "wordpiece",
   workers: int = 1,
 ) -> dict[str, Any]:
   """Stores what `read()` yields and returns a summary. Given no tokenizer, it trains one first."""
   with files.new_folder(output) as folder:
     if tokenizer is None:
-      log.info(f"No tokenizer was given: training a WordPiece vocabulary on {name}.")
-      tokenizer = vocabulary.train_wordpiece((document.text for document in read()), vocab_size)
+      log.info(f"No tokenizer was given: training a {kind} vocabulary on {name}.")
+      tokenizer = vocabulary.train((d.text for d in read()), kind=kind, vocab_size=vocab_size)
     writer, unknown_id = CorpusWriter(folder, tokenizer), tokenizer.find_special("unk")
     dropped: collections.Counter[str] = collections.Counter()
     tokens = unknown = 0
@@ -113,6 +114,7 @@ def prepare(
   *,
   tokenizer: Tokenizer | None = None,
   vocab_size: int = vocabulary.DEFAULT_SIZE,
+  kind: str = "wordpiece",
   workers: int = 1,
   documents: str = "auto",
 ) -> dict[str, Any]:
@@ -129,5 +131,18 @@ def prepare(
     name=", ".join(map(str, inputs)),
     tokenizer=tokenizer,
     vocab_size=vocab_size,
+    kind=kind,
     workers=workers,
   )
+
+
+def train_tokenizer(
+  inputs: Sequence[files.PathLike], output: files.PathLike, **options: Any
+) -> Any:
+  """Trains a vocabulary on files, folders and globs. The options are `vocabulary.train`'s."""
+  with files.new_folder(output) as folder:
+    paths = sources.find_files(inputs)
+    documents = readers.read_documents(paths, [readers.detect_layout(p, len(paths)) for p in paths])
+    tokenizer = vocabulary.train((document.text for document in documents), **options)
+    tokenizer.save(folder)
+  return {"vocab_size": tokenizer.vocab_size}

@@ -1,111 +1,75 @@
-"""Trains a WordPiece vocabulary. The same text always gives the same one."""
+"""Trains a vocabulary on a seeded, bounded sample. The same text always gives the same one."""
 
-import collections
+import functools
 import heapq
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-
-import numpy as np
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from plmx.data.corpus import hash_id
 from plmx.data.tokenizer import Tokenizer
-from plmx.data.wordpiece import SPECIAL_TOKENS, wordpiece_tokenizer
+from plmx.data_pipelines import sentencepiece_training, wordpiece_training
+from plmx.errors import Error, suggestion
 
 DEFAULT_SIZE = 30_000
-_SAMPLE_CHARACTERS = 30_000_000
-_LEAST_GAIN = 20.0  # In nats: about what it costs to write one more piece down.
-_LONGEST_WORD = 100  # The tokenizer makes anything longer one [UNK].
+SAMPLE_CHARACTERS = 30_000_000
+_SMALLEST = 20
+_LINE = re.compile(r"\S(?:.{0,1999}(?!\S)|.{0,1999})")  # A long line is cut, at a space if it can.
+_Item = TypeVar("_Item")
 
 
-def _sample(texts: Iterable[str]) -> list[str]:
-  """The lines that hash lowest, up to a fixed amount of text."""
-  kept: list[tuple[int, str]] = []
-  characters = 0
-  for number, line in enumerate(line for text in texts for line in text.split("\n")):
-    heapq.heappush(kept, (-hash_id(str(number)), line))
-    characters += len(line) + 1
-    while characters > _SAMPLE_CHARACTERS and len(kept) > 1:
-      characters -= len(heapq.heappop(kept)[1]) + 1
-  return [line for _, line in kept]
+class _Kind(NamedTuple):
+  train: Callable[..., Tokenizer]
+  lowercase: bool
+  strip_accents: bool
 
 
-def _merged(word: list[int], left: int, right: int, new: int) -> list[int]:
-  result: list[int] = []
-  for piece in word:
-    if piece == right and result and result[-1] == left:
-      result[-1] = new
-    else:
-      result.append(piece)
-  return result
+_KINDS = {
+  "wordpiece": _Kind(wordpiece_training.train, True, False),
+  "bpe": _Kind(functools.partial(sentencepiece_training.train, kind="bpe"), False, False),
+  "unigram": _Kind(functools.partial(sentencepiece_training.train, kind="unigram"), False, True),
+}
 
 
-def _merges(frequencies: Mapping[str, int], alphabet: list[str]) -> Iterator[str]:
-  """New pieces, each from the pair whose merging most raises a unigram model's likelihood.
-
-  With n pieces in the text that gain is c(ab) log(n c(ab) / (c(a) c(b))).
-  """
-  pieces, ids = list(alphabet), {piece: index for index, piece in enumerate(alphabet)}
-  words = [[ids[word[0]], *(ids[f"##{c}"] for c in word[1:])] for word in frequencies]
-  weights = list(frequencies.values())
-  capacity = 3 * sum(map(len, words)) + len(pieces)  # A merge removes a piece and makes two pairs.
-  piece_counts, pair_counts = np.zeros((2, capacity))
-  lefts, rights = np.zeros((2, capacity), np.int64)
-  slots: dict[tuple[int, int], int] = {}
-  holders: dict[int, set[int]] = collections.defaultdict(set)
-
-  def count(index: int, sign: int) -> None:
-    for piece in words[index]:
-      piece_counts[piece] += sign * weights[index]
-    for pair in itertools.pairwise(words[index]):
-      slot = slots.setdefault(pair, len(slots))
-      lefts[slot], rights[slot] = pair
-      pair_counts[slot] += sign * weights[index]
-      holders[slot].add(index)
-
-  for index in range(len(words)):
-    count(index, 1)
-  while len(live := np.flatnonzero(pair_counts[: len(slots)] > 1)):
-    counts, total = pair_counts[live], piece_counts[: len(pieces)].sum()
-    gains = counts * np.log(
-      total * counts / (piece_counts[lefts[live]] * piece_counts[rights[live]])
-    )
-    if gains.max() < _LEAST_GAIN:
-      return
-    best = int(live[gains.round(6).argmax()])  # Rounded, so that every machine breaks ties alike.
-    left, right = int(lefts[best]), int(rights[best])
-    piece = pieces[left] + pieces[right].removeprefix("##")
-    if piece not in ids:
-      ids[piece] = len(pieces)
-      pieces.append(piece)
-      yield piece
-    for index in sorted(holders.pop(best)):
-      count(index, -1)
-      words[index] = _merged(words[index], left, right, ids[piece])
-      count(index, 1)
+def bounded_sample(
+  items: Iterable[_Item], size_of: Callable[[_Item], int], budget: int, seed: int
+) -> list[_Item]:
+  """A uniform sample whose sizes sum to about `budget`, in the items' order."""
+  kept: list[tuple[int, int, _Item]] = []
+  total, cutoff = 0, 2**64
+  for number, item in enumerate(items):
+    if (rank := hash_id(f"{seed} {number}")) < cutoff:
+      heapq.heappush(kept, (-rank, number, item))
+      total += size_of(item)
+      while total > budget and len(kept) > 1:
+        negated, _, dropped = heapq.heappop(kept)
+        total, cutoff = total - size_of(dropped), -negated
+  return [item for _, _, item in sorted(kept, key=lambda entry: entry[1])]
 
 
-def train_wordpiece(texts: Iterable[str], vocab_size: int = DEFAULT_SIZE) -> Tokenizer:
-  """A lower-casing tokenizer of at most `vocab_size` pieces: fewer if the text is small."""
-
-  def build(pieces: Iterable[str]) -> Tokenizer:
-    return wordpiece_tokenizer(
-      [*SPECIAL_TOKENS, *pieces],
-      lowercase=True,
-      strip_accents=False,
-      source="the trained vocabulary",
-    )
-
-  splitter = build([]).backend
-  counted = collections.Counter(
-    word
-    for line in _sample(texts)
-    for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(line))
+def train(
+  texts: Iterable[str],
+  *,
+  kind: str = "wordpiece",
+  vocab_size: int = DEFAULT_SIZE,
+  lowercase: bool | None = None,
+  strip_accents: bool | None = None,
+  seed: int = 0,
+  sample_characters: int = SAMPLE_CHARACTERS,
+) -> Tokenizer:
+  """At most `vocab_size` pieces: fewer if the text is small. An unset choice is the kind's own."""
+  if kind not in _KINDS:
+    raise Error(f"{kind!r} is not a kind of vocabulary. {suggestion(kind, _KINDS)}")
+  if vocab_size < _SMALLEST:
+    raise Error(f"A vocabulary of {vocab_size} is too small. Ask for at least {_SMALLEST} pieces.")
+  every_line = (line for text in texts for line in _LINE.findall(text))
+  lines = bounded_sample(every_line, lambda line: len(line) + 1, sample_characters, seed)
+  if not lines:
+    raise Error("The input is empty: no text was found in it. Point at files that hold your text.")
+  usual = _KINDS[kind]
+  return usual.train(
+    lines,
+    vocab_size,
+    lowercase=usual.lowercase if lowercase is None else lowercase,
+    strip_accents=usual.strip_accents if strip_accents is None else strip_accents,
   )
-  frequencies = {word: n for word, n in sorted(counted.items()) if len(word) <= _LONGEST_WORD}
-  letters: collections.Counter[str] = collections.Counter()
-  for word, n in frequencies.items():
-    for place, character in enumerate(word):
-      letters[f"##{character}" if place else character] += n
-  alphabet = [letter for letter, _ in letters.most_common()]
-  pieces = itertools.chain(alphabet, _merges(frequencies, alphabet))
-  return build(itertools.islice(pieces, max(vocab_size - len(SPECIAL_TOKENS), 0)))

@@ -20,6 +20,7 @@ _SPELLINGS = {
   "cls": ("[CLS]", "<cls>", "<s>"),
   "sep": ("[SEP]", "<sep>", "</s>"),
   "mask": ("[MASK]", "<mask>"),
+  "eod": ("<eod>",),
 }
 # Its ids differ between tokenizers that share a vocabulary but not their normalisation.
 _PROBE = "The Café  naïve e\u0301 ＡＢ don't ``U.S.A.'' 3.14 中文分词。\tＥnd"
@@ -34,12 +35,15 @@ class Tokenizer:
     backend.no_padding()
     self.backend, self.source = backend, source
 
+  def __reduce__(self) -> tuple[type, tuple[tokenizers.Tokenizer, str]]:
+    return Tokenizer, (self.backend, self.source)  # The cached backend would lose a setting.
+
   @functools.cached_property
   def vocab_size(self) -> int:
     return max(self.backend.get_vocab().values()) + 1
 
   def find_special(self, role: str) -> int | None:
-    """The id of the `pad`, `unk`, `cls`, `sep` or `mask` token, if there is one."""
+    """The id of the `pad`, `unk`, `cls`, `sep`, `mask` or `eod` token, if there is one."""
     ids = (self.backend.token_to_id(spelling) for spelling in _SPELLINGS[role])
     return next((found for found in ids if found is not None), None)
 
@@ -81,7 +85,14 @@ class Tokenizer:
 
   @functools.cached_property
   def _literal_backend(self) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+    stored = json.loads(self.backend.to_str())
+    if stored["model"]["type"] == "Unigram":
+      # Its search would find special tokens as pieces. No piece that holds a space can match.
+      special = {token["content"] for token in stored["added_tokens"] if token["special"]}
+      vocabulary = stored["model"]["vocab"]
+      stored["model"]["vocab"] = [[f" {p}" if p in special else p, s] for p, s in vocabulary]
+      stored["added_tokens"] = [t for t in stored["added_tokens"] if t["id"] >= len(vocabulary)]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
     backend.encode_special_tokens = True
     return backend
 

@@ -3,33 +3,40 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from plmx import files
-from plmx.data import hub
+from plmx.data import hub, sentence_pieces
 from plmx.data.tokenizer import Tokenizer
 from plmx.data.wordpiece import wordpiece_tokenizer
 from plmx.errors import Error
 
+_NAMES = ("tokenizer.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
 _CAPITALISED_PIECE = re.compile(r"(##)?[A-Z][A-Za-z]*")
 
 
 def load_tokenizer(source: files.PathLike) -> Tokenizer:
-  """From a tokenizer.json, a vocab.txt, a folder that holds either, or a Hugging Face id."""
-  source = os.fspath(source)
+  """From one of the files in `_NAMES`, a folder that holds one, or a Hugging Face id."""
+  source = home = os.fspath(source)
   if Path(source).is_file():
-    path, settings = Path(source), hub.model_file(str(Path(source).parent), "tokenizer_config.json")
-    return (
-      _from_json(path, source)
-      if path.suffix == ".json"
-      else _from_vocabulary(path, settings, source)
-    )
-  if found := hub.model_file(source, "tokenizer.json"):
-    return _from_json(found, source)
-  if found := hub.model_file(source, "vocab.txt"):
-    return _from_vocabulary(found, hub.model_file(source, "tokenizer_config.json"), source)
-  raise Error(f"{source} has no tokenizer.json or vocab.txt. Give a folder or model that has one.")
+    path, home = Path(source), str(Path(source).parent)
+  elif found := next(filter(None, (hub.model_file(source, name) for name in _NAMES)), None):
+    path = found
+  else:
+    raise Error(f"{source} has none of {', '.join(_NAMES)}. Give a folder or model that has one.")
+  if path.suffix == ".json" and not path.name.endswith("vocab.json"):
+    return _from_json(path, source)
+  settings_path = hub.model_file(home, "tokenizer_config.json")
+  settings = files.read_json(settings_path) if settings_path else {}
+  if path.suffix == ".json":
+    merges = hub.model_file(home, path.name.replace("vocab.json", "merges.txt"))
+    return _from_merges(path, merges, settings, source)
+  if path.suffix == ".model":
+    return sentence_pieces.from_file(path, settings, source)
+  return _from_vocabulary(path, settings, source)
 
 
 def _from_json(path: Path, source: str) -> Tokenizer:
@@ -41,14 +48,43 @@ def _from_json(path: Path, source: str) -> Tokenizer:
     ) from None
 
 
-def _from_vocabulary(path: Path, settings_path: Path | None, source: str) -> Tokenizer:
+def _from_merges(
+  path: Path, merges: Path | None, settings: dict[str, Any], source: str
+) -> Tokenizer:
+  """RoBERTa's byte-level BPE."""
+  if merges is None:
+    raise Error(f"{path} has no merges.txt beside it. Copy that too, or give a tokenizer.json.")
+  try:
+    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+  except Exception as error:  # The library raises nothing more specific.
+    raise Error(f"{path} and {merges} are no BPE vocabulary ({error}). Copy them again.") from None
+  add_space = bool(settings.get("add_prefix_space"))
+  backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_space)
+  backend.decoder = decoders.ByteLevel()
+  tokenizer = Tokenizer(backend, source)
+  backend.post_processor = processors.RobertaProcessing(
+    ("</s>", tokenizer.special("sep")),
+    ("<s>", tokenizer.special("cls")),
+    add_prefix_space=add_space,
+  )
+  special = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+  backend.add_special_tokens(
+    [
+      tokenizers.AddedToken(piece, lstrip=piece == "<mask>", special=True)
+      for piece in special
+      if backend.token_to_id(piece) is not None
+    ]
+  )
+  return tokenizer
+
+
+def _from_vocabulary(path: Path, settings: dict[str, Any], source: str) -> Tokenizer:
   try:
     text = path.read_bytes().decode("utf-8-sig")
   except UnicodeDecodeError:
     raise Error(f"{path} is not UTF-8 text. Give a vocab.txt with one word piece a line.") from None
   # Not splitlines() or strip(): the Chinese vocabulary has pieces that hold U+2028.
   pieces = [line.removesuffix("\r") for line in text.rstrip("\r\n").split("\n")]
-  settings = files.read_json(settings_path) if settings_path else {}
   lowercase = settings.get("do_lower_case", not any(map(_CAPITALISED_PIECE.fullmatch, pieces)))
   strip_accents = lowercase if settings.get("strip_accents") is None else settings["strip_accents"]
   return wordpiece_tokenizer(

@@ -25,7 +25,7 @@ def _open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents
       f"It shows that plmx runs, but is far too small to train a useful model.\n"
       f"For your own text, add --config.data.path=FILES\n{_RULE}"
     )
-  corpus = open_corpus(data.path, tokenizer, config.model.vocab_size)
+  corpus = open_corpus(data.path, tokenizer, config.model.vocab_size, data.tokenizer_kind)
   if data.eval_path is not None:
     other = open_corpus(data.eval_path, corpus.tokenizer)
     return Documents(corpus, np.arange(corpus.num_documents)), Documents(

@@ -1,6 +1,6 @@
 """The keys of every task that reads text. Data is compared by content, so paths may change."""
 
-from plmx.config.setting import Setting, at_least
+from plmx.config.setting import Setting, at_least, one_of
 
 SETTINGS = {
   "data.path": Setting(
@@ -18,6 +18,13 @@ SETTINGS = {
     None,
     "A vocabulary file, a folder or a Hugging Face id. Unset: the corpus's, or else "
     "one is trained.",
+    may_change=True,
+  ),
+  "data.tokenizer_kind": Setting(
+    str,
+    "wordpiece",
+    "What is trained when raw text has no tokenizer: `wordpiece`, `bpe` or `unigram`.",
+    one_of("wordpiece", "bpe", "unigram"),
     may_change=True,
   ),
   "data.seq_len": Setting(int, 128, "Tokens in a row, special tokens included.", at_least(8)),

@@ -1,0 +1,228 @@
+"""Reads a prepared TensorFlow Datasets folder, in ArrayRecord or TFRecord form.
+
+Neither TensorFlow nor TFDS is imported: so nothing is looked up in the cloud, and no class that the
+folder's metadata names is ever loaded.
+"""
+
+import dataclasses
+import functools
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plmx import files
+from plmx.data.text_files import LONGEST_RECORD, DamagedFile
+from plmx.errors import Error, suggestion
+
+_ADDRESS = re.compile(r"tfds:/+(?P<name>[^:@]+)(:(?P<version>[\d.]+))?(@(?P<split>[\w.-]+))?")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+_INFO = "dataset_info.json"
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+def is_tfds(source: files.PathLike) -> bool:
+  """Whether this is a `tfds://` address, or the folder of one version of a data set."""
+  return os.fspath(source).startswith("tfds:/") or all(
+    Path(source, name).is_file() for name in (_INFO, "features.json")
+  )
+
+
+@functools.cache
+def _example_class() -> Any:
+  """The tf.train.Example message, declared here so that it needs only protobuf."""
+  from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+  kinds = descriptor_pb2.FieldDescriptorProto
+  one, many = kinds.LABEL_OPTIONAL, kinds.LABEL_REPEATED
+  messages: dict[str, list[tuple[str, Any, Any]]] = {
+    "Bytes": [("value", many, kinds.TYPE_BYTES)],
+    "Floats": [("value", many, kinds.TYPE_FLOAT)],
+    "Integers": [("value", many, kinds.TYPE_INT64)],
+    "Feature": [("bytes", one, "Bytes"), ("floats", one, "Floats"), ("integers", one, "Integers")],
+    "Entry": [("key", one, kinds.TYPE_STRING), ("value", one, "Feature")],
+    "Features": [("entries", many, "Entry")],
+    "Example": [("features", one, "Features")],
+  }
+  file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+  for name, fields in messages.items():
+    message = file.message_type.add(name=name)
+    for number, (field, label, kind) in enumerate(fields, start=1):
+      typed: Any = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
+      message.field.add(name=field, number=number, label=label, **typed)
+  pool = descriptor_pool.DescriptorPool()
+  pool.Add(file)
+  return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _leaves(feature: dict[str, Any], name: str, is_list: bool) -> Iterator[tuple[str, bool]]:
+  """Each stored feature's name, and whether it holds a list."""
+  if "featuresDict" in feature or feature.get("type", "").endswith(".FeaturesDict"):
+    inner = feature["featuresDict"]["features"] if "featuresDict" in feature else feature["content"]
+    for key, item in inner.items():
+      yield from _leaves(item, f"{name}/{key}".lstrip("/"), is_list)
+  elif "sequence" in feature or feature.get("type", "").endswith(".Sequence"):
+    yield from _leaves((feature.get("sequence") or feature["content"])["feature"], name, True)
+  else:
+    has_shape = bool(feature.get("tensor", {}).get("shape", {}).get("dimensions"))
+    yield name, is_list or has_shape
+
+
+def _masked_crc(data: bytes) -> int:
+  import google_crc32c
+
+  crc = google_crc32c.value(data)
+  return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _tfrecords(path: Path) -> Iterator[bytes]:
+  with open(path, "rb") as file:
+    while header := file.read(12):
+      length, crc = struct.unpack("<QI", header)
+      if crc != _masked_crc(header[:8]):
+        raise ValueError("a checksum is wrong")
+      if length > 4 * LONGEST_RECORD:
+        raise ValueError(f"a record has {length:,} bytes, over the {4 * LONGEST_RECORD:,} allowed")
+      payload = file.read(length)
+      if struct.unpack("<I", file.read(4))[0] != _masked_crc(payload):
+        raise ValueError("a checksum is wrong")
+      yield payload
+
+
+def _array_records(path: Path) -> Iterator[bytes]:
+  try:
+    from array_record.python.array_record_module import ArrayRecordReader
+  except ImportError:
+    raise Error(f"{path} needs the array_record package: pip install 'plmx[tfds]'") from None
+
+  reader = ArrayRecordReader(str(path))
+  try:
+    for start in range(0, reader.num_records(), 256):
+      yield from reader.read(start, min(start + 256, reader.num_records()))
+  finally:
+    reader.close()
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+  """One version of a data set. Nested features are named `outer/inner`."""
+
+  folder: Path
+  split: str | None  # The one that the address names.
+  splits: dict[str, list[tuple[Path, int]]]  # Each split's files, and the records in each.
+  features: dict[str, bool]  # Whether each holds a list.
+  label_names: dict[str, list[str]]  # For each class label that has names.
+
+  def files_of(self, split: str | None = None) -> list[tuple[Path, int]]:
+    """By default the split that the address names, or else `train`."""
+    split = split or self.split or "train"
+    if split not in self.splits:
+      raise Error(
+        f"{self.folder} has no split {split!r}. {suggestion(split, self.splits)} Name one as in "
+        "tfds://NAME@SPLIT."
+      )
+    return self.splits[split]
+
+  def decode(self, payload: bytes) -> dict[str, Any]:
+    """A record's values, with text as `str`. Raises ValueError if it is damaged."""
+    from google.protobuf.message import DecodeError
+
+    try:
+      entries = _example_class().FromString(payload).features.entries
+    except DecodeError:
+      raise ValueError("it is not a tf.train.Example") from None
+    record = {}
+    for entry in entries:
+      lists = entry.value
+      values = [
+        *(b.decode() for b in lists.bytes.value),
+        *lists.floats.value,
+        *lists.integers.value,
+      ]
+      is_list = self.features.get(entry.key, True)
+      record[entry.key] = values if is_list else next(iter(values), None)
+    return dict(sorted(record.items()))
+
+  def records(self, split: str | None = None) -> Iterator[dict[str, Any]]:
+    """In stored order. A class label is its number, and -1 where it is hidden."""
+    for path, count in self.files_of(split):
+      for number, payload in enumerate(read_payloads(path, count), start=1):
+        try:
+          yield self.decode(payload)
+        except ValueError as error:
+          raise Error(f"{path}, record {number}: {error}. Use a data set of text.") from None
+
+
+def read_payloads(path: Path, count: int) -> Iterator[bytes]:
+  """The records of one file, which should hold `count` of them."""
+  done = 0
+  try:
+    for payload in (_array_records if ".array_record" in path.name else _tfrecords)(path):
+      done += 1
+      yield payload
+    if done != count:
+      raise ValueError(f"{_INFO} promises {count}")
+  except (OSError, ValueError, RuntimeError, struct.error) as error:
+    cause = "it is cut short" if isinstance(error, struct.error) else error
+    raise DamagedFile(
+      f"{path} cannot be read past record {done}: {cause}. Copy or prepare the data set again."
+    ) from None
+
+
+def _find_folder(address: str, name: str, version: str | None) -> Path:
+  root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+  if (default := root / name / ".config/metadata.json").is_file():
+    name = f"{name}/{files.read_json(default)['default_config_name']}"
+  found = [p.parent for p in (root / name).glob(f"{version or '*'}/{_INFO}")]
+  if found := [folder for folder in found if _VERSION.fullmatch(folder.name)]:
+    return max(found, key=lambda folder: [int(part) for part in folder.name.split(".")])
+  infos = [*root.glob(f"*/*/{_INFO}"), *root.glob(f"*/*/*/{_INFO}")]
+  known = {f"{info.parents[1].relative_to(root)}:{info.parent.name}" for info in infos}
+  raise Error(
+    f"{address} is not prepared in {root}, and plmx downloads nothing. Run `tfds build {name}`, or "
+    f"set TFDS_DATA_DIR. {suggestion(name, known) if known else ''}".strip()
+  )
+
+
+def _split_files(folder: Path, info: dict[str, Any], split: dict[str, Any]) -> list[Any]:
+  counts, listed = split.get("shardLengths", []), []
+  for index, count in enumerate(counts):
+    name = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
+    for key, value in {
+      "DATASET": info["name"],
+      "SPLIT": split["name"],
+      "FILEFORMAT": info.get("fileFormat", "tfrecord"),
+      "SHARD_X_OF_Y": f"{index:05}-of-{len(counts):05}",
+      "SHARD_INDEX": f"{index:05}",
+      "NUM_SHARDS": f"{len(counts):05}",
+    }.items():
+      name = name.replace(f"{{{key}}}", value)
+    listed.append((folder / Path(name).name, int(count)))
+  return listed
+
+
+def open_dataset(source: files.PathLike) -> Dataset:
+  """`tfds://NAME[/CONFIG][:VERSION][@SPLIT]` under $TFDS_DATA_DIR, or a version's own folder."""
+  source, split = os.fspath(source), None
+  if address := _ADDRESS.fullmatch(source):
+    folder, split = _find_folder(source, address["name"], address["version"]), address["split"]
+  elif not (folder := Path(source)).is_dir():
+    raise Error(f"{source} is not of the form tfds://NAME[/CONFIG][:VERSION][@SPLIT]. Mend it.")
+  info = files.read_json(folder / _INFO)
+  try:
+    if (form := info.get("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
+      raise Error(f"{folder} is stored as {form}. Prepare it with --file_format=array_record.")
+    features = dict(_leaves(files.read_json(folder / "features.json"), "", False))
+    splits = {item["name"]: _split_files(folder, info, item) for item in info["splits"]}
+  except (KeyError, TypeError, AttributeError, ValueError) as error:
+    raise Error(f"The metadata in {folder} is damaged ({error!r}). Prepare it again.") from None
+  labels = {name: folder / f"{name.replace('/', '-')}.labels.txt" for name in features}
+  return Dataset(
+    folder,
+    split,
+    splits,
+    features,
+    {name: p.read_text("utf-8").splitlines() for name, p in labels.items() if p.is_file()},
+  )
