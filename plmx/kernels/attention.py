@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from plmx.kernels import positions
 from plmx.kernels.dropout import AttentionDropout
@@ -34,18 +34,26 @@ class Attention(Protocol):
   ) -> Float[Array, "B Lq H K"]: ...
 
 
+def masked_softmax(
+  scores: Float[Array, "B H Lq Lk"],
+  visible: Bool[Array, "B 1 Lq Lk"],
+  dropout: AttentionDropout | None,
+) -> Float[Array, "B H Lq Lk"]:
+  """Float32 probabilities over the keys that each query may see, after dropout."""
+  probabilities = jax.nn.softmax(jnp.where(visible, scores.astype(jnp.float32), NEVER))
+  probabilities = jnp.where(visible, probabilities, 0)
+  return dropout(probabilities) if dropout else probabilities
+
+
 def segment_softmax(
   scores: Float[Array, "B H Lq Lk"],
   query_segments: Int[Array, "B Lq"],
   key_segments: Int[Array, "B Lk"],
   dropout: AttentionDropout | None,
 ) -> Float[Array, "B H Lq Lk"]:
-  """Float32 probabilities over the keys that each query may see, after dropout."""
+  """`masked_softmax` over the keys of each query's segment."""
   keys = key_segments[:, None, None, :]
-  visible = (query_segments[:, None, :, None] == keys) & (keys > 0)
-  probabilities = jax.nn.softmax(jnp.where(visible, scores.astype(jnp.float32), NEVER))
-  probabilities = jnp.where(visible, probabilities, 0)
-  return dropout(probabilities) if dropout else probabilities
+  return masked_softmax(scores, (query_segments[:, None, :, None] == keys) & (keys > 0), dropout)
 
 
 _scores = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)

@@ -75,6 +75,9 @@ class AttentionDropout:
       fold_in(query_keys[:, None], 2 * heads), fold_in(key_keys[:, None], 2 * heads + 1), rate
     )
 
+  def of_queries(self, which: slice) -> "AttentionDropout":
+    return dataclasses.replace(self, query_bits=self.query_bits[..., which])
+
   def __call__(self, probabilities: Float[Array, "B H Lq Lk"]) -> Float[Array, "B H Lq Lk"]:
     keep = keep_pairs(self.query_bits, self.key_bits, self.rate)
     return jnp.where(keep, probabilities / (1 - self.rate), 0)

@@ -8,6 +8,7 @@ from plmx import plugins
 from plmx.errors import Error, suggestion
 from plmx.kernels import selection
 from plmx.kernels.attention import Attention, reference_attention, xla_attention
+from plmx.kernels.two_stream import TwoStreamAttention, reference_two_stream, xla_two_stream
 from plmx.models.config import EncoderConfig
 
 _NAMES = ("auto", "fused", "xla", "reference")
@@ -15,9 +16,20 @@ _TRIAL_ROWS = 16  # Enough to fill a GPU, while the XLA form's [B, H, L, L] arra
 _TRIAL_LENGTH = 1024
 
 
+def two_stream_function(config: EncoderConfig) -> TwoStreamAttention:
+  if config.attention not in ("auto", "xla", "reference"):
+    raise Error(
+      f"model.encoder={config.encoder} has only the forms xla and reference, but model.attention "
+      f"is {config.attention}. Set model.attention=auto."
+    )
+  return reference_two_stream if config.attention == "reference" else xla_two_stream
+
+
 def attention_function(config: EncoderConfig) -> Attention:
   """The function that a layer calls. An `auto` that nobody has settled is the portable form."""
   form = config.attention
+  if config.has_two_streams:
+    two_stream_function(config)  # Refuses a form that it lacks.
   if plugins.is_custom(form):
     return plugins.load_custom("model.attention", form)
   if form not in _NAMES:
@@ -46,6 +58,8 @@ def choose_attention(config: EncoderConfig, length: int) -> tuple[Any, str]:
     return form, "as set"
   if config.positions.relative == "learned":
     return "reference", "learned relative positions have no other form"
+  if config.has_two_streams:
+    return "xla", "two-stream attention has no fused kernel"
   if not on_gpu:
     slow = "as set; without a GPU it runs in an interpreter, which is slow"
     return ("fused", slow) if form == "fused" else ("xla", "the fused kernel needs a GPU")

@@ -14,12 +14,14 @@ class Positions(NamedTuple):
   """How an encoder learns of word order."""
 
   absolute: Literal["learned", "sinusoid"] | None = None  # Added to the input.
-  relative: Literal["learned", "sinusoid"] | None = None  # Added to every head's keys and values.
+  # Added to every head's keys and values; or, projected as in Transformer-XL, to its scores.
+  relative: Literal["learned", "sinusoid", "projected"] | None = None
 
 
 ENCODERS = {
   "bert": Positions(absolute="learned"),
   "nezha": Positions(relative="sinusoid"),
+  "xlnet": Positions(relative="projected"),
   "sinusoid": Positions(absolute="sinusoid"),
   "learned_relative": Positions(relative="learned"),
 }
@@ -39,11 +41,13 @@ class EncoderConfig:
   position_offset: int = 0
   num_token_types: int = 2
   relative_clip: int = 64
+  distance_clamp: int = 0
   activation: str = "gelu"
   norm_epsilon: float = 1e-12
   init_std: float = 0.02
   dropout: float = 0.1
   attention_dropout: float = 0.1
+  activation_dropout: float = 0.0
   attention: Any = "auto"
   dtype: str = "float32"
   remat: str = "none"
@@ -69,12 +73,18 @@ class EncoderConfig:
         f"Sinusoids come in pairs, but model.hidden_size / model.num_heads is {self.head_size}. "
         "Make it even."
       )
+    if self.has_two_streams and self.hidden_size % 2:
+      raise Error(f"Sinusoids come in pairs, so make model.hidden_size ({self.hidden_size}) even.")
     if self.positions.relative == "learned" and not self.relative_clip:
       raise Error("A learned table cannot be unclipped. Set model.relative_clip to at least 1.")
 
   @property
   def positions(self) -> Positions:
     return ENCODERS[self.encoder]
+
+  @property
+  def has_two_streams(self) -> bool:
+    return self.positions.relative == "projected"
 
   @property
   def head_size(self) -> int:
@@ -92,7 +102,9 @@ class EncoderConfig:
 
   @property
   def weight_init(self) -> jax.nn.initializers.Initializer:
-    return jax.nn.initializers.truncated_normal(self.init_std)
+    initializers = jax.nn.initializers
+    normal = initializers.normal if self.has_two_streams else initializers.truncated_normal
+    return normal(self.init_std)
 
   def check_length(self, seq_len: int) -> None:
     if self.max_length is not None and seq_len > self.max_length:

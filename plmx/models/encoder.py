@@ -1,25 +1,17 @@
-"""BERT (arXiv 1810.04805), NEZHA (arXiv 1909.00204) and the position baselines between them."""
+"""`Encoder`, and the stack of BERT (arXiv 1810.04805), NEZHA (1909.00204) and their baselines."""
 
-from typing import NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, UInt32
 
 from plmx.kernels.dropout import dropout, fold_in
 from plmx.kernels.positions import sinusoid
 from plmx.models.config import EncoderConfig
-from plmx.models.layers import Layer, Norm, TokenKeys, derive
-
-
-class Tokens(NamedTuple):
-  """An encoder's input. JAX does not check indices, so the caller checks ids and length."""
-
-  ids: Int[Array, "B L"]
-  type_ids: Int[Array, "B L"]
-  segment_ids: Int[Array, "B L"]  # Tokens see only their own segment; 0 is padding.
-  position_ids: Int[Array, "B L"]
+from plmx.models.layers import Layer, Norm, TokenKeys, Tokens, derive
+from plmx.models.two_stream import TwoStreamStack
 
 
 class Embeddings(nn.Module):
@@ -50,7 +42,7 @@ class Embeddings(nn.Module):
     return dropout(self.norm(x), cfg.dropout, keys)
 
 
-class Encoder(nn.Module):
+class Stack(nn.Module):
   config: EncoderConfig
 
   def setup(self) -> None:
@@ -61,9 +53,28 @@ class Encoder(nn.Module):
   def __call__(
     self, tokens: Tokens, row_keys: UInt32[Array, "B"] | None = None
   ) -> list[Float[Array, "B L D"]]:
-    """The embeddings, then each layer's output. Dropout is on if the rows have keys."""
     keys = None if row_keys is None else fold_in(row_keys[:, None], tokens.position_ids)
     states = [self.embeddings(tokens, derive(keys, 0))]
     for number, layer in enumerate(self.layer, start=1):
       states.append(layer(states[-1], tokens.segment_ids, derive(keys, number)))
     return states
+
+
+class Encoder(nn.Module):
+  """Any value of `model.encoder`."""
+
+  config: EncoderConfig
+
+  def setup(self) -> None:
+    self.stack: Any = (TwoStreamStack if self.config.has_two_streams else Stack)(self.config)
+    nn.share_scope(self, self.stack)
+
+  @property
+  def embeddings(self) -> Any:
+    return self.stack.embeddings
+
+  def __call__(
+    self, tokens: Tokens, row_keys: UInt32[Array, "B"] | None = None
+  ) -> list[Float[Array, "B L D"]]:
+    """The embeddings, then each layer's output. Dropout is on if the rows have keys."""
+    return self.stack(tokens, row_keys)

@@ -8,12 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from plmx.kernels import mesh, rowwise
-from plmx.kernels.dropout import AttentionDropout, fold_in
+from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import LearnedDistances, Sinusoids
 from plmx.models.attention_forms import attention_function
 from plmx.models.config import EncoderConfig
 
 TokenKeys = UInt32[Array, "B L"] | None  # Dropout keys; None turns dropout off.
+
+
+class Tokens(NamedTuple):
+  """An encoder's input. JAX does not check indices, so the caller checks ids and length."""
+
+  ids: Int[Array, "B L"]
+  type_ids: Int[Array, "B L"]
+  segment_ids: Int[Array, "B L"]  # Tokens see only their own segment; 0 is padding.
+  position_ids: Int[Array, "B L"]
 
 
 class Site(enum.IntEnum):
@@ -22,6 +31,7 @@ class Site(enum.IntEnum):
   PROBABILITIES = 0
   ATTENTION_OUTPUT = 1
   FEED_FORWARD_OUTPUT = 2
+  ACTIVATION = 3
 
 
 def derive(keys: TokenKeys, index: int) -> TokenKeys:
@@ -43,12 +53,15 @@ class Linear(nn.Module):
 
   config: EncoderConfig
   features: int
+  use_bias: bool = True
 
   @nn.compact
   def __call__(self, x: Float[Array, "... D"]) -> Product:
     cfg = self.config
     kernel = self.param("kernel", cfg.weight_init, (x.shape[-1], self.features))
-    bias = self.param("bias", nn.initializers.zeros, (self.features,))
+    bias = jnp.zeros(self.features)
+    if self.use_bias:
+      bias = self.param("bias", nn.initializers.zeros, (self.features,))
     return Product(x.astype(cfg.dtype) @ kernel.astype(cfg.dtype), bias)
 
 
@@ -87,13 +100,13 @@ class SelfAttention(nn.Module):
       Linear(cfg, cfg.hidden_size, name=name)(x).total().reshape(*x.shape[:2], cfg.num_heads, -1)
       for name in ("query", "key", "value")
     )
-    dropout = None
+    drop = None
     if keys is not None and cfg.attention_dropout:
       site = fold_in(keys, int(Site.PROBABILITIES))
-      dropout = AttentionDropout.from_keys(site, site, cfg.num_heads, cfg.attention_dropout)
+      drop = AttentionDropout.from_keys(site, site, cfg.num_heads, cfg.attention_dropout)
     # Padding reads the first segment, as in the released models. Nothing reads padding.
     mixed = attention_function(cfg)(
-      query, key, value, jnp.maximum(segments, 1), segments, self._relative(), dropout
+      query, key, value, jnp.maximum(segments, 1), segments, self._relative(), drop
     )
     update = Linear(cfg, cfg.hidden_size, name="output")(mixed.reshape(x.shape))
     return Norm(cfg, name="norm")(x, update, derive(keys, Site.ATTENTION_OUTPUT))
@@ -116,6 +129,7 @@ class FeedForward(nn.Module):
   def __call__(self, x: Float[Array, "B L D"], keys: TokenKeys) -> Float[Array, "B L D"]:
     cfg = self.config
     hidden = gelu(cfg, Linear(cfg, cfg.mlp_size, name="up")(x))
+    hidden = dropout(hidden, cfg.activation_dropout, derive(keys, Site.ACTIVATION))
     update = Linear(cfg, cfg.hidden_size, name="down")(hidden)
     return Norm(cfg, name="norm")(x, update, derive(keys, Site.FEED_FORWARD_OUTPUT))
 

@@ -4,7 +4,9 @@ from plmx.config.setting import BELOW_ONE, POSITIVE, Setting, at_least, one_of
 
 SETTINGS = {
   "model.encoder": Setting(
-    str, "bert", "`bert`, `nezha`, or the position baselines `sinusoid` and `learned_relative`."
+    str,
+    "bert",
+    "`bert`, `nezha`, `xlnet`, or the position baselines `sinusoid` and `learned_relative`.",
   ),
   "model.num_layers": Setting(int, 12, "Transformer layers.", at_least(1)),
   "model.hidden_size": Setting(int, 768, "Width of the hidden states.", at_least(1)),
@@ -28,15 +30,19 @@ SETTINGS = {
     "0 is the paper's unclipped form.",
     at_least(0),
   ),
+  "model.distance_clamp": Setting(
+    int, 0, "The distance at which XLNet's positions are clamped; 0 is none.", at_least(0)
+  ),
   "model.activation": Setting(
     str, "gelu", "The exact GELU, or its tanh approximation.", one_of("gelu", "gelu_tanh")
   ),
   "model.norm_epsilon": Setting(float, 1e-12, "LayerNorm's epsilon.", POSITIVE),
   "model.init_std": Setting(
-    float, 0.02, "Scale of the truncated normal that new weights follow.", POSITIVE
+    float, 0.02, "Scale of new weights: a normal, truncated except in XLNet.", POSITIVE
   ),
   "model.dropout": Setting(float, 0.1, "Dropout on hidden states.", BELOW_ONE),
   "model.attention_dropout": Setting(float, 0.1, "Dropout on attention probabilities.", BELOW_ONE),
+  "model.activation_dropout": Setting(float, 0.0, "Dropout after the GELU.", BELOW_ONE),
   "model.attention": Setting(
     object,
     "auto",

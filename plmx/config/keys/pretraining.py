@@ -1,21 +1,24 @@
 """The keys of pretraining."""
 
-from plmx.config.setting import FRACTION, Rule, Setting, at_least, one_of
+from plmx.config.setting import FRACTION, Rule, Setting, at_least
 
 _SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
 
 SETTINGS = {
   "task.objective": Setting(
-    str, "masked", "How the chosen tokens are predicted.", one_of("masked")
+    str, "masked", "How the chosen tokens are predicted: `masked`, or XLNet's `permutation`."
   ),
   "data.masking": Setting(
     object,
     "token",
-    "Which tokens are predicted: `token`, `whole_word`, or your own function.",
+    "Which tokens are predicted: `token`, `whole_word`, `span`, or your own function.",
     is_code=True,
   ),
   "data.mask_rate": Setting(
-    float, 0.15, "The share predicted. Of those, 80% are masked, 10% random and 10% kept.", _SHARE
+    float,
+    0.15,
+    "The share predicted; XLNet's 1/K. `masked` hides 80% of them and replaces 10%.",
+    _SHARE,
   ),
   "data.max_predictions": Setting(
     int, None, "The most predictions in a row. Unset: the rate times the length.", at_least(1)
@@ -25,6 +28,25 @@ SETTINGS = {
   ),
   "data.short_rate": Setting(
     float, 0.1, "The share of pairs cut to a random shorter length.", FRACTION
+  ),
+  "data.reuse_len": Setting(
+    int,
+    None,
+    "For `permutation`: the tokens that a row hands to memory, and moves on by. Unset: half a row.",
+    at_least(1),
+  ),
+  "data.memory_len": Setting(
+    int, None, "For `permutation`: tokens of memory; 0 is none. Unset: 3/4 of a row.", at_least(0)
+  ),
+  "data.permutation_len": Setting(
+    int,
+    None,
+    "For `permutation`: the block within which the order is drawn. Unset: the shorter of the "
+    "reused part and the rest.",
+    at_least(1),
+  ),
+  "data.bidirectional": Setting(
+    bool, True, "For `permutation`: half of the rows read their text backwards."
   ),
   "data.eval_fraction": Setting(
     float, 0.05, "The share of documents held out: at least 2 of them, and at most 2,000.", _SHARE

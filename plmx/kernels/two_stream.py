@@ -1,0 +1,172 @@
+"""XLNet's two-stream attention (arXiv 1906.08237), and its reference.
+
+Who sees whom is one number for each token, its time. Context comes first and all at once, then
+targets and functional tokens one by one. The content stream sees every token whose time is no later
+than its own. The query stream sees only earlier ones, and so never the token that it predicts.
+"""
+
+import functools
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from plmx.kernels.attention import masked_softmax
+from plmx.kernels.dropout import AttentionDropout
+
+
+class Marks(NamedTuple):
+  """Of each key: M of memory, then L tokens."""
+
+  segments: Int[Array, "B M+L"]  # Tokens see only their own segment; 0 is padding.
+  types: Int[Array, "B M+L"]
+  times: Int[Array, "B M+L"]
+
+
+class Relative(NamedTuple):
+  """A layer's terms for position and token type."""
+
+  distances: Float[Array, "#B M+2L H K"]  # The projected sinusoids of `distances()`.
+  content_bias: Float[Array, "H K"]
+  distance_bias: Float[Array, "H K"]
+  type_bias: Float[Array, "H K"]
+  type_vectors: Float[Array, "2 H K"]  # For keys of the query's own type, and of another.
+
+
+class TwoStreamAttention(Protocol):
+  """`query` holds the content stream's L rows, then a row for each of the P `targets`.
+
+  A query with no key to see gives zeros; an even spread would read its own answer.
+  """
+
+  def __call__(
+    self,
+    query: Float[Array, "B L+P H K"],
+    key: Float[Array, "B M+L H K"],
+    value: Float[Array, "B M+L H K"],
+    targets: Int[Array, "B P"],
+    marks: Marks,
+    relative: Relative,
+    dropout: AttentionDropout | None = None,
+  ) -> Float[Array, "B L+P H K"]: ...
+
+
+def distances(memory_length: int, length: int) -> Int[np.ndarray, "M+2L"]:
+  """Query minus key. Query i and key j, which counts memory too, find theirs in row L - i + j."""
+  return np.arange(memory_length + length, -length, -1)
+
+
+def token_times(
+  is_context: Bool[Array, "B L"], ranks: Int[Array, "B L"], reuse_length: int
+) -> Int[Array, "B L"]:
+  """The reuse part comes wholly before the rest, or memory would carry the next step's answers."""
+  length = ranks.shape[1]
+  part = jnp.arange(length) >= reuse_length
+  return part * (length + 1) + jnp.where(is_context, 0, ranks + 1)
+
+
+def visibility(
+  marks: Marks, places: Int[Array, "B Q"], strictly_earlier: Bool[Array, "Q"] | bool
+) -> tuple[Bool[Array, "B Q M+L"], Bool[Array, "B Q M+L"]]:
+  """For queries at these `places` among the keys: which they see, and which share their type."""
+  segments, types, times = (jnp.take_along_axis(x, places, axis=1) for x in marks)
+  # Padding reads the first segment, as in the released models. Nothing reads padding.
+  visible = jnp.maximum(segments, 1)[..., None] == marks.segments[:, None]
+  visible &= marks.times[:, None] <= (times - strictly_earlier)[..., None]
+  return visible, types[..., None] == marks.types[:, None]
+
+
+_scores = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def reference_two_stream(
+  query: Float[Array, "B L+P H K"],
+  key: Float[Array, "B M+L H K"],
+  value: Float[Array, "B M+L H K"],
+  targets: Int[Array, "B P"],
+  marks: Marks,
+  relative: Relative,
+  dropout: AttentionDropout | None = None,
+) -> Float[Array, "B L+P H K"]:
+  """As in the paper: e_ij = ((q + u) . k_j + (q + v) . r_(i-j) + (q + b) . s_ij) / √K."""
+  rows, num_queries, _, width = query.shape
+  length, num_keys = num_queries - targets.shape[1], key.shape[1]
+  at = jnp.concatenate([jnp.tile(jnp.arange(length), (rows, 1)), targets], axis=1)
+  visible, same_type = visibility(marks, at + num_keys - length, jnp.arange(num_queries) >= length)
+  table = jnp.broadcast_to(relative.distances, (rows, *relative.distances.shape[1:]))
+  r = jax.vmap(lambda table, i: table[length - i[:, None] + jnp.arange(num_keys)])(table, at)
+  s = jnp.where(same_type[..., None, None], *relative.type_vectors)
+  scores = (
+    _scores("bihk,bjhk->bhij", query + relative.content_bias, key)
+    + _scores("bihk,bijhk->bhij", query + relative.distance_bias, r)
+    + _scores("bihk,bijhk->bhij", query + relative.type_bias, s)
+  )
+  weights = masked_softmax(scores * width**-0.5, visible[:, None], dropout)
+  return jnp.einsum("bhij,bjhk->bihk", weights.astype(value.dtype), value)
+
+
+def _shift(by_distance: Float[Array, "B H L M+2L"]) -> Float[Array, "B H L M+L"]:
+  """Entry (i, L - i + j) for each (i, j): read with rows one shorter, each starts one earlier."""
+  *outer, length, width = by_distance.shape
+  flat = by_distance.reshape(*outer, length * width)[..., length:]
+  return flat.reshape(*outer, length, width - 1)[..., : width - length]
+
+
+def _slices(x: Float[Array, "B H P W"], starts: Int[Array, "B P"], size: int) -> Array:
+  one = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=size, axis=1)
+  return jax.vmap(jax.vmap(one, in_axes=(1, 0), out_axes=1))(x, starts)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _shift_targets(
+  by_distance: Float[Array, "B H P M+2L"], targets: Int[Array, "B P"], length: int
+) -> Float[Array, "B H P M+L"]:
+  """`_shift` for rows at any positions. Its gradient is slices too, where JAX's would scatter."""
+  return _slices(by_distance, length - targets, by_distance.shape[-1] - length)
+
+
+def _unshift_targets(length: int, targets: Array, gradient: Array) -> tuple[Array, None]:
+  padded = jnp.pad(gradient, ((0, 0), (0, 0), (0, 0), (length, length)))
+  return _slices(padded, targets, gradient.shape[-1] + length), None
+
+
+_shift_targets.defvjp(
+  lambda x, targets, length: (_shift_targets(x, targets, length), targets), _unshift_targets
+)
+
+
+@jax.jit
+def xla_two_stream(
+  query: Float[Array, "B L+P H K"],
+  key: Float[Array, "B M+L H K"],
+  value: Float[Array, "B M+L H K"],
+  targets: Int[Array, "B P"],
+  marks: Marks,
+  relative: Relative,
+  dropout: AttentionDropout | None = None,
+) -> Float[Array, "B L+P H K"]:
+  """Scores each query against every distance once, and shifts the scores into place."""
+  (rows, num_queries, _, width), dtype = query.shape, query.dtype
+  length = num_queries - targets.shape[1]
+
+  def attend(part: slice, at: Int[Array, "B Q"], is_query_stream: bool) -> Float[Array, "B Q H K"]:
+    def biased(bias: Float[Array, "H K"]) -> Float[Array, "B Q H K"]:
+      return ((query[:, part] + bias) * width**-0.5).astype(dtype)
+
+    visible, same_type = visibility(marks, at + key.shape[1] - length, is_query_stream)
+    by_distance = jnp.einsum("bihk,brhk->bhir", biased(relative.distance_bias), relative.distances)
+    shifted = _shift_targets(by_distance, at, length) if is_query_stream else _shift(by_distance)
+    # Softmax ignores what all keys share, so only the difference of the two vectors counts.
+    own, other = relative.type_vectors
+    by_type = (biased(relative.type_bias) * (own - other)).sum(-1).transpose(0, 2, 1)
+    scores = jnp.einsum("bihk,bjhk->bhij", biased(relative.content_bias), key).astype(jnp.float32)
+    scores += shifted + jnp.where(same_type[:, None], by_type[..., None], 0)
+    weights = masked_softmax(scores, visible[:, None], dropout and dropout.of_queries(part))
+    return jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+
+  content = attend(slice(length), jnp.tile(jnp.arange(length), (rows, 1)), False)
+  if length == num_queries:
+    return content
+  return jnp.concatenate([content, attend(slice(length, None), targets, True)], axis=1)
