@@ -61,7 +61,38 @@ def masked_lm(job: Job) -> Peer:
   return Peer(model, model.base_model.encoder.layer, loss)
 
 
-PEERS = {"bert": masked_lm, "nezha": masked_lm}
+def permutation_lm(job: Job) -> Peer:
+  sizes, rows, length = job.model, job.batch_size, job.data["seq_len"]
+  config = transformers.XLNetConfig(
+    vocab_size=sizes["vocab_size"],
+    d_model=sizes["hidden_size"],
+    n_layer=sizes["num_layers"],
+    n_head=sizes["num_heads"],
+    d_inner=sizes["mlp_size"],
+    dropout=sizes["dropout"],
+    reuse_len=job.data["reuse_len"] or length // 2,
+    mem_len=job.data["memory_len"] or length * 3 // 4,
+  )
+  model = transformers.XLNetLMHeadModel(config)
+  ids = torch.randint(config.vocab_size, (rows, length))
+  places = torch.randint(length, (rows, round(job.data["mask_rate"] * length)))
+  inputs = {
+    "token_type_ids": torch.randint(3, (rows, length)).sort().values,
+    "perm_mask": (torch.rand(rows, length, length) < job.data["mask_rate"]).float(),
+    "target_mapping": torch.eye(length)[places],
+    "labels": ids.gather(1, places),
+  }
+  memory = list(torch.zeros(config.n_layer, config.mem_len, rows, config.d_model))
+
+  def loss() -> torch.Tensor:
+    out = model(ids, mems=memory, use_mems=True, **inputs)
+    memory[:] = out.mems
+    return out.loss
+
+  return Peer(model, model.transformer.layer, loss)
+
+
+PEERS = {"bert": masked_lm, "nezha": masked_lm, "xlnet": permutation_lm}
 
 
 def time_steps(job: Job) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from plmx.data.wordpiece import SPECIAL_TOKENS, wordpiece_tokenizer
 
 def write_corpus(folder: Path, vocab_size: int, documents: int = 2000) -> Path:
   """Documents of 100 sentences of about 30 tokens, in words of about 1.7 tokens."""
-  rng, first = np.random.default_rng(0), len(SPECIAL_TOKENS)
-  pieces = [*SPECIAL_TOKENS, *(f"w{n}" for n in range(first, vocab_size))]
+  rng, first = np.random.default_rng(0), len(SPECIAL_TOKENS) + 1
+  pieces = [*SPECIAL_TOKENS, "<eod>", *(f"w{n}" for n in range(first, vocab_size))]
   tokenizer = wordpiece_tokenizer(pieces, lowercase=True, strip_accents=False, source="synthetic")
 
   def document(number: int) -> TokenizedDocument:

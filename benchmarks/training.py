@@ -15,7 +15,7 @@ from benchmarks import synthetic
 from plmx.cli import common
 from plmx.config.flat import to_plain
 
-_VOCAB_SIZES = {"bert": 30522, "nezha": 21128}  # Those of the released models.
+_VOCAB_SIZES = {"bert": 30522, "nezha": 21128, "xlnet": 32000}  # Those of the released models.
 
 
 def _result(arguments: list[str], **environment: str) -> dict[str, Any]:

@@ -9,6 +9,6 @@ from plmx.config import defaults
 def get_config() -> defaults.Config:
   config = defaults.pretraining(encoder="bert", size="tiny")
   config.optimizer.learning_rate = 2e-3
-  config.steps = 240
-  config.eval_every = config.checkpoint_every = 120
+  config.steps = 200
+  config.eval_every = config.checkpoint_every = 100
   return config

@@ -10,6 +10,6 @@ def get_config() -> defaults.Config:
   config = defaults.pretraining(encoder="nezha", size="tiny")
   config.data.masking = "whole_word"
   config.optimizer.learning_rate = 2e-3
-  config.steps = 240
-  config.eval_every = config.checkpoint_every = 120
+  config.steps = 200
+  config.eval_every = config.checkpoint_every = 100
   return config
