@@ -11,14 +11,20 @@ from plmx.errors import Error
 
 if TYPE_CHECKING:
   from plmx.config.loading import get_config
+  from plmx.inference.model import load
   from plmx.tasks.base import Task
   from plmx.train.run import run
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Task", "get_config", "run"]
+__all__ = ["Error", "Task", "get_config", "load", "run"]
 
 # Imported on first use, so that `plmx --help` does not wait for JAX.
-_HOMES = {"get_config": "plmx.config.loading", "Task": "plmx.tasks.base", "run": "plmx.train.run"}
+_HOMES = {
+  "get_config": "plmx.config.loading",
+  "load": "plmx.inference.model",
+  "Task": "plmx.tasks.base",
+  "run": "plmx.train.run",
+}
 
 # In a checkout, experiments/ and data_pipelines/ lie beside this package instead of inside it.
 _root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

@@ -92,9 +92,19 @@ def read_json(path: Path) -> Any:
     raise Error(f"{path} is not valid JSON ({error}). Restore it from a good copy.") from None
 
 
+def read_object(path: Path) -> dict[str, Any]:
+  value = read_json(path)
+  if not isinstance(value, dict):
+    raise Error(f"{path} holds no JSON object. Restore it from a good copy.")
+  return value
+
+
 def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
   """The JSON header of one of plmx's stored formats."""
-  header = read_json(path)
+  return check_version(read_json(path), path, kind, newest)
+
+
+def check_version(header: Any, path: Path, kind: str, newest: int) -> dict[str, Any]:
   if not isinstance(header, dict) or header.get("format") != kind:
     raise Error(f"{path} was not written by plmx as part of a {kind}. Point at another folder.")
   if header.get("format_version") not in range(1, newest + 1):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from plmx.config.keys import data, encoder, trainer
+from plmx.config.keys import data, encoder, start, trainer
 from plmx.config.keys import pretraining as pretraining_keys
 from plmx.config.setting import Setting
 from plmx.errors import Error, suggestion
@@ -16,7 +16,7 @@ SIZES = {
   "base": {"num_layers": 12, "hidden_size": 768, "num_heads": 12, "mlp_size": 3072},
   "large": {"num_layers": 24, "hidden_size": 1024, "num_heads": 16, "mlp_size": 4096},
 }
-_TEXT = trainer.SETTINGS | encoder.SETTINGS | data.SETTINGS
+TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS
 
 
 def from_settings(settings: Mapping[str, Setting]) -> Config:
@@ -44,7 +44,7 @@ def pretraining(encoder: str, size: str) -> Config:
   """Masked language modelling with next-sentence pairs, on an encoder of one of the `SIZES`."""
   if size not in SIZES:
     raise Error(f"There is no model size {size!r}. {suggestion(size, SIZES)}")
-  config = from_settings(_TEXT | pretraining_keys.SETTINGS)
+  config = from_settings(TEXT | pretraining_keys.SETTINGS)
   config.model.encoder = encoder
   config.model.update(SIZES[size])
   return config

@@ -1,5 +1,6 @@
 """Checks that need nothing but the config."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from plmx.config.flat import flatten
@@ -7,9 +8,10 @@ from plmx.config.keys import all_settings
 from plmx.errors import Error
 
 
-def validate(config: Any) -> None:
+def check_values(values: Mapping[str, Any]) -> None:
+  """Of settings by their dotted keys."""
   settings = all_settings()
-  for key, value in flatten(config).items():
+  for key, value in values.items():
     setting = settings.get(key)
     if setting is None or (value is None and setting.default is None):
       continue
@@ -17,6 +19,10 @@ def validate(config: Any) -> None:
       raise Error(f"{key} is unset, but needs a value. {setting.meaning}")
     if setting.rule and not setting.rule.holds(value):
       raise Error(f"{key} is {value!r}, but it must be {setting.rule.words}.")
+
+
+def validate(config: Any) -> None:
+  check_values(flatten(config))
   optimizer = config.optimizer
   if optimizer.warmup_steps is not None and optimizer.warmup_fraction is not None:
     raise Error(

@@ -21,10 +21,13 @@ def model_file(source: str, name: str) -> Path | None:
 
   try:
     return Path(huggingface_hub.hf_hub_download(source, name))
-  except errors.LocalEntryNotFoundError:
-    if huggingface_hub.try_to_load_from_cache(source, name) is not None:
-      return None  # The cache remembers that the model has no such file.
-    problem = "the hub cannot be reached and it is not in the local cache"
+  except errors.LocalEntryNotFoundError as error:
+    # A mirror answers with a bare status, which the client takes for a lost connection.
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    if status == 404 or huggingface_hub.try_to_load_from_cache(source, name) is not None:
+      return None  # The hub says, or the cache remembers, that the model has no such file.
+    answer = f"answered with status {status}" if status else "cannot be reached"
+    problem = f"the hub {answer} and its {name} is not in the local cache"
   except errors.EntryNotFoundError:
     return None
   except Exception as error:  # The hub's HTTP client, and so its exceptions, vary by version.

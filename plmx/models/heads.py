@@ -15,6 +15,12 @@ def pick(states: Float[Array, "B L D"], positions: Int[Array, "B P"]) -> Float[A
   return jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip")
 
 
+def class_states(
+  states: Float[Array, "B L D"], class_positions: Int[Array, "B"]
+) -> Float[Array, "B D"]:
+  return pick(states, class_positions[:, None])[:, 0]
+
+
 class MaskedLMHead(nn.Module):
   """Float32 logits over the vocabulary. The matrix is the word table; the bias is its own."""
 
@@ -56,7 +62,7 @@ class PretrainingModel(nn.Module):
     word_logits = head(pick(states, target_positions), encoder.embeddings.words)
     if not self.num_pair_classes:
       return PretrainingOutput(states, word_logits, None, None)
-    summary = pick(states, class_positions[:, None])[:, 0]
+    summary = class_states(states, class_positions)
     pooled = jnp.tanh(Linear(cfg, cfg.hidden_size, name="pooler")(summary).total())
     pair_logits = Linear(cfg, self.num_pair_classes, name="pair_head")(pooled).total()
     return PretrainingOutput(states, word_logits, pooled, pair_logits.astype(jnp.float32))

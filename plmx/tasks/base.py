@@ -111,6 +111,13 @@ class Task(abc.ABC):
   def choose_kernels(self) -> None:  # noqa: B027
     """Settles the task's own `auto` settings on the device, after every check has passed."""
 
+  def pretrained(self, shapes: Parameters) -> Parameters:
+    """The parts of the trees of `shapes` that a new run takes from elsewhere, as NumPy arrays.
+
+    An array that is smaller than its shape fills the first rows and columns.
+    """
+    return Parameters({})
+
   def fingerprints(self) -> Mapping[str, str]:
     """Hashes of the data, by name. A run refuses to resume if one has changed."""
     return {}

@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from plmx import log
 from plmx.config.flat import to_plain
 from plmx.data.layout import Layout
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
+from plmx.interop import native
+from plmx.interop.transfer import transfer
 from plmx.models.attention_forms import attention_function, choose_attention
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import Tokens
-from plmx.tasks.base import Batch, Task
+from plmx.models.pooling import Pooling
+from plmx.models.task_heads import Head
+from plmx.tasks.base import Batch, Parameters, Task
+from plmx.tasks.start import given_tokenizer, open_start
 
 
 def tokens_of(batch: Batch) -> Tokens:
@@ -19,7 +25,24 @@ def tokens_of(batch: Batch) -> Tokens:
 
 
 class TextTask(Task):
+  """`start` is the model that `init_from` names. Its sizes are in the config from the outset."""
+
   tokenizer: Tokenizer
+
+  def __init__(self, config: Any) -> None:
+    super().__init__(config)
+    self.start = open_start(config)
+    self.given_tokenizer = given_tokenizer(config, self.start)  # None leaves it to the data.
+
+  @property
+  def head(self) -> Head:
+    """What the trained model ends in, for `plmx.load` and `plmx export`."""
+    return Head("none")
+
+  @property
+  def pooling(self) -> Pooling | None:
+    """How the trained model embeds a text, if the task decides that."""
+    return None
 
   @property
   def encoder_config(self) -> EncoderConfig:
@@ -53,8 +76,14 @@ class TextTask(Task):
     self.config.model.attention = form
     log.info(f"Attention: {to_plain(form)} ({reason}).")
 
+  def pretrained(self, shapes: Parameters) -> Parameters:
+    if self.start is None:
+      return Parameters({})
+    return Parameters(*transfer(self.start, shapes, self.head, self.tokenizer))
+
   def fingerprints(self) -> Mapping[str, str]:
     return {"data.tokenizer": self.tokenizer.fingerprint}
 
   def save_assets(self, folder: Path) -> None:
     self.tokenizer.save(folder)
+    native.write_description(folder, to_plain(self.config.model), self.head, self.pooling)

@@ -8,16 +8,14 @@ import jax
 import orbax.checkpoint as ocp
 
 from plmx.errors import Error
+from plmx.interop.native import CHECKPOINTS as FOLDER
+from plmx.interop.native import FROZEN, steps_in
 from plmx.tasks.base import Tree
 from plmx.train.step import State
 
-FOLDER = "checkpoints"
-FROZEN = "frozen"  # Beside the checkpoints: the parameters that never change.
-
 
 def saved_steps(workdir: Path) -> list[int]:
-  """The steps that have a complete checkpoint, in order."""
-  return sorted(int(path.name) for path in (workdir / FOLDER).glob("*") if path.name.isdigit())
+  return steps_in(workdir / FOLDER)
 
 
 def _items(state: State) -> dict[str, Tree]:

@@ -73,6 +73,9 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
     signals = stack.enter_context(_deferred_signals())
     closing(checkpoints)
     history, progress = closing(History(workdir, first)), closing(Progress(first, last))
+    if trainer.starts_pretrained and (scores := trainer.evaluate(state.params, frozen)):
+      progress.show_evaluation(0, scores)
+      history.write(0, scores)
     saved_at = reported_at = time.monotonic()
 
     for done in closing(run_steps(trainer, state, frozen, first, last)):

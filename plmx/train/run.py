@@ -35,8 +35,9 @@ def _announce(trainer: Trainer) -> None:
 def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
   """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
   workdir = Path(workdir)
-  run_folder.read_record(workdir)  # A wrong folder is refused before any data is prepared.
-  task, mesh = make_task(config)
+  record = run_folder.read_record(workdir)  # A wrong folder is refused before data is prepared.
+  resumes = record and record.get("init_from") and saved_steps(workdir)
+  task, mesh = make_task(config, workdir if resumes else None)
   config, devices = task.config, hardware.describe_devices(mesh)
   with run_folder.locked(workdir):
     if record := run_folder.read_record(workdir):
@@ -50,7 +51,7 @@ def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
     else:
       if first:
         log.info(f"Resuming {workdir} from step {first}.")
-      trainer = Trainer(task, mesh)
+      trainer = Trainer(task, mesh, resumes=first > 0)
       run_folder.write_record(workdir, task, devices)
       task.save_assets(workdir)
       _announce(trainer)

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,8 @@ from jax.sharding import Mesh
 from plmx import log, plugins
 from plmx.config.validation import validate
 from plmx.errors import Error
-from plmx.tasks.base import Batch, Context, Task, Tree
-from plmx.train import hardware, microbatch, optimizers, precision, sharding
+from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
+from plmx.train import hardware, microbatch, optimizers, precision, pretrained, sharding
 from plmx.train.step import Passes, Scalars, State, eval_step, train_step
 
 _PROBE_ROWS = 1024  # So many that the weights vanish beside the activations.
@@ -27,12 +28,21 @@ class Inputs(NamedTuple):
   tokens: int  # Without padding.
 
 
-def make_task(config: Any) -> tuple[Task, Mesh]:
-  """Checks the config and loads its data, compiling nothing. The task gets a copy of `config`."""
+def make_task(config: Any, resumed: Path | None = None) -> tuple[Task, Mesh]:
+  """Checks the config and loads its data, compiling nothing. The task gets a copy of `config`.
+
+  The folder of a `resumed` run stands in for `init_from`, which may be gone by now.
+  """
   validate(config)
   config = config.copy_and_resolve_references()
   mesh = sharding.make_mesh(config.mesh)
-  task = plugins.load("task.kind", config.task.kind, "plmx.tasks", "TASK")(config)
+  build = plugins.load("task.kind", config.task.kind, "plmx.tasks", "TASK")
+  if resumed and (source := config.get("init_from")):
+    config.init_from = type(source)(resumed)  # The copy holds each key to its value's type.
+    task = build(config)
+    config.init_from = source
+  else:
+    task = build(config)
   sharding.check_batch(config.batch_size, config.microbatch_size, mesh)
   return task, mesh
 
@@ -50,7 +60,7 @@ def _shardings(placed: Tree) -> Tree:
 class Trainer:
   """Making one settles every `auto` in the task's config and compiles the step."""
 
-  def __init__(self, task: Task, mesh: Mesh) -> None:
+  def __init__(self, task: Task, mesh: Mesh, resumes: bool = False) -> None:
     self.task, self.mesh, self.config = task, mesh, task.config
     config, self._device = task.config, mesh.local_devices[0]
     hardware.enable_compilation_cache()
@@ -61,6 +71,8 @@ class Trainer:
     self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule)
     self._rows = sharding.local_rows(config.batch_size, mesh)
     self.state_shapes, self.frozen_shapes = self._shapes()
+    shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
+    self._given = {} if resumes else pretrained.by_path(task.pretrained(shapes))
     self.compile_seconds = 0.0
     self._compiled: dict[Any, jax.stages.Compiled] = {}
     self._fit_in_memory(self.inputs(0))
@@ -85,13 +97,13 @@ class Trainer:
       }
     return jax.jit(function, out_shardings=out_shardings, compiler_options=flags, **options)
 
-  def _new_state(self, key: jax.Array) -> tuple[State, Tree]:
-    params, frozen = self.task.init(key)
+  def _new_state(self, key: jax.Array, given: pretrained.ByPath) -> tuple[State, Tree]:
+    params, frozen = pretrained.overlay(Parameters(*self.task.init(key)), given)
     guard = precision.Guard.start(self.config.model.dtype)
     return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
 
   def _shapes(self) -> tuple[State, Tree]:
-    state, frozen = shapes = jax.eval_shape(self._new_state, jax.random.key(0))
+    state, frozen = shapes = jax.eval_shape(self._new_state, jax.random.key(0), {})
     by_weight = functools.partial(sharding.weight_shardings, mesh=self.mesh)
     carry = jax.tree.map(lambda _: sharding.by_row(self.mesh), state.carry)
     return _placed(shapes, (by_weight(state)._replace(carry=carry), by_weight(frozen)))
@@ -99,7 +111,13 @@ class Trainer:
   def init(self) -> tuple[State, Tree]:
     """A new run's state and frozen parameters, made shard by shard."""
     shardings = _shardings((self.state_shapes, self.frozen_shapes))
-    return jax.jit(self._new_state, out_shardings=shardings)(jax.random.key(self.config.seed))
+    given = pretrained.put(self._given, Parameters(self.state_shapes.params, self.frozen_shapes))
+    new_state = jax.jit(self._new_state, out_shardings=shardings)
+    return new_state(jax.random.key(self.config.seed), given)
+
+  @property
+  def starts_pretrained(self) -> bool:
+    return bool(self._given)
 
   def _put_shared(self, step: int) -> Tree:
     return jax.device_put(self.task.shared(step), sharding.replicated(self.mesh))

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log, plugins
 from plmx.data.sampler import Recipe
-from plmx.data.tokenizer_files import load_tokenizer
 from plmx.kernels.attention import NEVER
 from plmx.models.heads import PretrainingModel
+from plmx.models.task_heads import Head
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import Corpora
 from plmx.tasks.text import TextTask, tokens_of
@@ -33,8 +33,7 @@ class MaskedLM(TextTask):
       max_predictions=data.max_predictions,
       short_rate=data.short_rate,
     )
-    tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
-    self.corpora = Corpora(config, tokenizer)
+    self.corpora = Corpora(config, self.given_tokenizer)
     self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed)
     self.use_tokenizer(self.corpora.tokenizer, self._sampler.layout)
     self.train_rows = self._sampler.rows_per_epoch
@@ -55,6 +54,10 @@ class MaskedLM(TextTask):
   @property
   def module(self) -> PretrainingModel:
     return PretrainingModel(self.encoder_config, len(self.recipe.pairs.label_names))
+
+  @property
+  def head(self) -> Head:
+    return Head("masked_lm", tuple(self.recipe.pairs.label_names))
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     batch = self.batch(0, np.arange(1))

@@ -1,0 +1,71 @@
+"""Runs rows of any lengths in a few shapes, and hands the results back in the rows' order."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import rich.progress
+
+from plmx import log
+from plmx.interop.inputs import Inputs
+
+_SHORTEST = 16
+_MANY_ROWS = 500  # Enough to deserve a progress bar.
+_FEW_ROWS_SHARE = 8  # A bucket with few rows gets a batch this many times smaller.
+
+
+class Row(NamedTuple):
+  """One sequence, special tokens included, without padding."""
+
+  ids: Sequence[int]
+  type_ids: Sequence[int]
+  mask: Sequence[int] | None = None  # For a row that has padding of its own.
+
+
+def bucket_length(length: int, longest: int | None) -> int:
+  """The next power of two, or the most that the model takes."""
+  bucket = max(_SHORTEST, 1 << (length - 1).bit_length())
+  return min(bucket, longest or bucket)
+
+
+def _batch_size(length: int, num_rows: int) -> int:
+  tokens = 2048 if jax.default_backend() == "cpu" else 32768
+  full = max(tokens // length, 1)
+  small = max(full // _FEW_ROWS_SHARE, 1)
+  return small if num_rows < full else full
+
+
+def padded(rows: Sequence[Row], shape: tuple[int, int], pad_id: int) -> Inputs:
+  ids, (mask, type_ids) = np.full(shape, pad_id, np.int32), np.zeros((2, *shape), np.int32)
+  for n, row in enumerate(rows):
+    end = len(row.ids)
+    ids[n, :end], type_ids[n, :end] = row.ids, row.type_ids
+    mask[n, :end] = 1 if row.mask is None else row.mask
+  arrays: Any = ids, mask, type_ids
+  return Inputs(*arrays)
+
+
+def run_in_buckets(
+  function: Callable[[Inputs], Any], rows: Sequence[Row], pad_id: int, longest: int | None
+) -> list[Any]:
+  """Each row's part of what `function` returns. An axis of tokens keeps its bucket's padding."""
+  buckets = collections.defaultdict(list)
+  for number, row in enumerate(rows):
+    buckets[bucket_length(len(row.ids), longest)].append(number)
+  results: list[Any] = [None] * len(rows)
+  bar = log.progress_bar(rich.progress.BarColumn(), rich.progress.MofNCompleteColumn())
+  line = bar.add_task("", total=len(rows))
+  with contextlib.nullcontext() if bar.disable or len(rows) < _MANY_ROWS else bar:
+    for length, numbers in buckets.items():
+      size = _batch_size(length, len(numbers))
+      for start in range(0, len(numbers), size):
+        chosen = numbers[start : start + size]
+        inputs = padded([rows[number] for number in chosen], (size, length), pad_id)
+        leaves, structure = jax.tree.flatten(jax.device_get(function(inputs)))
+        for n, number in enumerate(chosen):
+          results[number] = structure.unflatten([leaf[n] for leaf in leaves])
+        bar.advance(line, len(chosen))
+  return results

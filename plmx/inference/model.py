@@ -1,0 +1,187 @@
+"""`plmx.load`, and the model that it returns."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.special
+import tokenizers
+from jaxtyping import Float
+
+from plmx import files, log
+from plmx.errors import Error
+from plmx.inference import checks
+from plmx.inference.batching import Row, bucket_length, padded, run_in_buckets
+from plmx.interop.inputs import Inputs, encoder_inputs
+from plmx.interop.saved import SavedModel
+from plmx.interop.sources import open_to_run
+from plmx.models.pooling import Pooling, pool
+from plmx.models.task_heads import HeadedModel
+from plmx.train import hardware
+
+# Traced functions of (module, tokens, class_positions), and then any arguments of their own.
+Method = Callable[..., Any]
+
+
+def _last_states(module: HeadedModel, tokens: Any, _: Any) -> Any:
+  return module.states(tokens)[-1].astype("float32")
+
+
+def _word_logits(module: Any, tokens: Any, _: Any, positions: Any) -> Any:
+  return module.word_logits(module.states(tokens)[-1][:, positions])
+
+
+@functools.cache
+def _pooled(pooling: Pooling) -> Method:
+  return lambda module, tokens, class_positions: pool(
+    pooling, module.states(tokens), tokens.segment_ids, class_positions
+  )
+
+
+class Model:
+  """A trained encoder with its tokenizer and head. `module` and `params` are plain Flax."""
+
+  def __init__(self, saved: SavedModel) -> None:
+    self.saved, self.module = saved, saved.module
+    self.config, self.head, self.tokenizer = saved.config, saved.head, saved.tokenizer
+    self.params = jax.device_put(saved.params)
+    self._apply = jax.jit(self._traced, static_argnums=0)
+
+  def __repr__(self) -> str:
+    cfg = self.config
+    return (
+      f"<plmx model {self.saved.source}: {cfg.encoder}, {cfg.num_layers} layers of width "
+      f"{cfg.hidden_size}, head {self.head.kind}>"
+    )
+
+  def _traced(self, method: Method | None, params: Any, inputs: Inputs, *more: Any) -> Any:
+    arguments = encoder_inputs(inputs, self.config, self.tokenizer)
+    # Accelerators round float32 products to fewer bits unless they are told not to.
+    with jax.default_matmul_precision("highest" if self.config.dtype == "float32" else "default"):
+      return self.module.apply({"params": params}, *arguments, *more, method=method)
+
+  def run(self, rows: Sequence[Row], method: Method | None = None) -> list[Any]:
+    """For each row, the head's outputs or those of `method`, which is compiled once an object."""
+    longest = self.config.max_length
+    checks.check_length("A row", max((len(row.ids) for row in rows), default=0), longest)
+    function = functools.partial(self._apply, method, self.params)
+    return run_in_buckets(function, rows, self.tokenizer.special("pad"), longest)
+
+  def tokenize(self, texts: Iterable[str]) -> list[list[int]]:
+    """Each text's ids, with the special tokens. Nothing is cut."""
+    return [row.ids for row in self.tokenizer.backend.encode_batch(checks.as_texts(texts))]
+
+  def decode(self, ids: Any) -> Any:
+    """The text of a list of ids, or the texts of a list of such lists."""
+    if len(ids) and np.ndim(ids[0]):
+      return [self.decode(row) for row in ids]
+    ids = checks.as_indices("ids", ids, self.tokenizer.vocab_size)
+    return self.tokenizer.backend.decode(ids.tolist(), skip_special_tokens=False)
+
+  def hidden_states(
+    self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+  ) -> Float[np.ndarray, "B L D"]:
+    """The last layer's output. Without a mask every token is real; without types all are 0."""
+    cfg = self.config
+    ids = checks.as_indices("input_ids", input_ids, cfg.vocab_size)
+    if ids.ndim != 2 or not ids.size:
+      raise Error(f"input_ids has the shape {ids.shape}, but needs [rows, tokens]. Write [ids].")
+    checks.check_length("Each row of input_ids", ids.shape[1], cfg.max_length)
+
+    def beside_ids(name: str, values: Any, count: int, default: int) -> np.ndarray:
+      array = (
+        np.full_like(ids, default) if values is None else checks.as_indices(name, values, count)
+      )
+      if array.shape != ids.shape:
+        raise Error(f"{name} has the shape {array.shape}, but input_ids has {ids.shape}.")
+      return array
+
+    mask = beside_ids("attention_mask", attention_mask, 2, 1)
+    type_ids = beside_ids("token_type_ids", token_type_ids, self.saved.num_token_types, 0)
+    states = self.run(list(map(Row, ids, type_ids, mask)), _last_states)
+    return np.stack(states)[:, : ids.shape[1]]
+
+  def fill_mask(self, text: str, top_k: int = 5) -> list[Any]:
+    """The likeliest tokens for `[MASK]`, each with `token`, `id` and `score`, its probability.
+
+    A text with several masks gives such a list for each.
+    """
+    if not hasattr(self.module, "word_logits"):
+      raise Error(
+        f"{self.saved.source} has no masked-LM head, so it cannot fill masks. Use a pretrained "
+        "model that has not been fine-tuned."
+      )
+    tokenizer, mask_id = self.tokenizer, self.tokenizer.special("mask")
+    (text,) = checks.as_texts([text])
+    row = tokenizer.backend.encode(text.replace("[MASK]", tokenizer.pieces([mask_id])[0]))
+    positions = np.flatnonzero(np.array(row.ids) == mask_id)
+    if not len(positions) or top_k < 1:
+      raise Error("fill_mask needs a text with [MASK] in it, and a top_k of at least 1.")
+    checks.check_length("The text", len(row.ids), self.config.max_length)
+    shape = (1, bucket_length(len(row.ids), self.config.max_length))
+    inputs = padded([Row(row.ids, row.type_ids)], shape, tokenizer.special("pad"))
+    logits = np.asarray(self._apply(_word_logits, self.params, inputs, positions))
+    guesses = [
+      [
+        {"token": self.decode([token]).strip(), "id": token, "score": float(scores[token])}
+        for token in np.argsort(-scores, kind="stable")[:top_k].tolist()
+      ]
+      for scores in scipy.special.softmax(logits[0, :, : tokenizer.vocab_size], axis=-1)
+    ]
+    return guesses if len(guesses) > 1 else guesses[0]
+
+  def pooling(self, kind: str | None = None, normalize: bool | None = None) -> Pooling:
+    """The model's own pooling, or else the mean, with these changes."""
+    own = self.saved.pooling or Pooling()
+    limits = [limit for limit in (own.max_length, self.config.max_length) if limit]
+    pooling = Pooling(
+      kind or own.kind, own.normalize if normalize is None else normalize, min(limits, default=None)
+    )
+    pooling.check()
+    return pooling
+
+  def embed_counting_cuts(
+    self, texts: Sequence[str], pooling: Pooling
+  ) -> tuple[Float[np.ndarray, "N D"], int]:
+    """The vectors, and how many texts were longer than the pooling's `max_length`."""
+    backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
+    if pooling.max_length:
+      backend.enable_truncation(pooling.max_length)
+    encodings = backend.encode_batch(texts)
+    vectors = self.run([Row(row.ids, row.type_ids) for row in encodings], _pooled(pooling))
+    cut = sum(bool(row.overflowing) for row in encodings)
+    return np.array(vectors, np.float32).reshape(len(texts), self.config.hidden_size), cut
+
+  def embed(
+    self, texts: Iterable[str], pooling: str | None = None, normalize: bool | None = None
+  ) -> Float[np.ndarray, "N D"]:
+    """A vector for each text. Texts that are too long are cut, and counted in a warning."""
+    chosen = self.pooling(pooling, normalize)
+    vectors, cut = self.embed_counting_cuts(checks.as_texts(texts), chosen)
+    warn_of_cuts(cut, len(vectors), chosen)
+    return vectors
+
+  def predict(self, records: Iterable[Any]) -> list[Any]:
+    """What the model's head says of each record, in order."""
+    from plmx.inference.predict import predict
+
+    return predict(self, records)
+
+
+def warn_of_cuts(cut: int, total: int, pooling: Pooling) -> None:
+  if cut:
+    log.warn(
+      f"{cut:,} of {total:,} texts are longer than the model's {pooling.max_length} tokens, and "
+      "were cut there. Split them to embed all of their words."
+    )
+
+
+def load(model: files.PathLike, *, dtype: str = "float32", attention: Any = None) -> Model:
+  """From a run folder, one of its checkpoints, an export, or a Hugging Face folder or id.
+
+  A model that was trained with your own `attention` function needs it again here.
+  """
+  hardware.enable_compilation_cache()
+  return Model(open_to_run(model, dtype, attention))

@@ -1,0 +1,141 @@
+"""plmx's own folders: runs and orbax exports. Both describe their model in a model.json."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from plmx import files, plugins
+from plmx.data.tokenizer_files import load_tokenizer
+from plmx.errors import Error
+from plmx.interop.saved import Params, SavedModel
+from plmx.models.config import EncoderConfig
+from plmx.models.pooling import Pooling
+from plmx.models.task_heads import Head
+
+FORMAT, FORMAT_VERSION = "model", 1
+DESCRIPTION = "model.json"
+PARAMS = "params"  # In an export, and in each checkpoint.
+CHECKPOINTS = "checkpoints"
+BEST = "best"  # Laid out like the checkpoints. If a run has one, that is its model.
+FROZEN = "frozen"  # Beside the checkpoints: the parameters that never change.
+_FOR_TRAINING = ("attention", "dtype", "remat")  # A run's choices for its own devices.
+
+
+def steps_in(folder: Path) -> list[int]:
+  """The steps that have a complete checkpoint, in order."""
+  return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+
+
+def describe(settings: Mapping[str, Any], head: Head, pooling: Pooling | None) -> dict[str, Any]:
+  return {
+    "format": FORMAT,
+    "format_version": FORMAT_VERSION,
+    "model": dict(settings),
+    "head": dataclasses.asdict(head),
+    "pooling": pooling and pooling._asdict(),
+  }
+
+
+def write_description(
+  folder: Path, settings: Mapping[str, Any], head: Head, pooling: Pooling | None
+) -> None:
+  files.write_json(folder / DESCRIPTION, describe(settings, head, pooling))
+
+
+def parse(description: Any, path: Path) -> tuple[dict[str, Any], Head, Pooling | None]:
+  """The reverse of `describe`."""
+  files.check_version(description, path, FORMAT, FORMAT_VERSION)
+  try:
+    settings, head, pooling = (description[key] for key in ("model", "head", "pooling"))
+    EncoderConfig.from_settings(settings)
+    head = Head(**head | {"labels": tuple(head["labels"])})
+    return settings, head, pooling and Pooling(**pooling)
+  except (KeyError, TypeError) as error:
+    raise Error(f"{path} is damaged ({error!r}). Restore it from a good copy.") from None
+
+
+def _home(path: Path) -> Path:
+  """The folder with the description: for one checkpoint, its run's."""
+  path = path.resolve() if path.name.isdigit() else path
+  return (
+    path.parents[1] if path.name.isdigit() and path.parent.name in (CHECKPOINTS, BEST) else path
+  )
+
+
+def _run_record(folder: Path) -> dict[str, Any] | None:
+  record = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+  return record if isinstance(record, dict) and record.get("format") == "run folder" else None
+
+
+def is_native(path: Path) -> bool:
+  return path.is_dir() and ((_home(path) / DESCRIPTION).is_file() or bool(_run_record(_home(path))))
+
+
+def _description(folder: Path) -> dict[str, Any]:
+  if (folder / DESCRIPTION).is_file():
+    return files.read_json(folder / DESCRIPTION)
+  record = _run_record(folder) or {}
+  if record.get("task", {}).get("objective") != "masked":
+    raise Error(
+      f"{folder} has no {DESCRIPTION}, so its run trained no text encoder. Give another model."
+    )
+  # The first run folders had no description, and could hold only this head.
+  pairs = {"none": (), "next_sentence": ("next", "random")}.get(record["data"]["pairs"], ())
+  return describe(record["model"], Head("masked_lm", pairs), None)
+
+
+def _newest_params(path: Path) -> Path:
+  for place in (
+    path,
+    *(
+      path / kept / str(step) for kept in (BEST, CHECKPOINTS) for step in steps_in(path / kept)[-1:]
+    ),
+  ):
+    if (place / PARAMS).is_dir():
+      return place / PARAMS
+  if (path / "model.onnx").exists():
+    raise Error(f"{path} is an ONNX export, which is for onnxruntime. Give the model it came from.")
+  raise Error(f"{path} has no checkpoint yet. Let its run save one, or give another model.")
+
+
+def restore(folder: Path) -> Params:
+  """An orbax tree as NumPy arrays, whatever mesh wrote it."""
+  import orbax.checkpoint as ocp
+  from etils import epath
+
+  # The handler, because a checkpointer warns about a folder that is one item of a checkpoint.
+  handler, place = ocp.PyTreeCheckpointHandler(), epath.Path(folder.resolve())
+  try:
+    stored: Any = handler.metadata(place)
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored.tree)
+    return handler.restore(place, args=ocp.args.PyTreeRestore(restore_args=on_host))
+  except Exception as error:  # Orbax reports damage with many types, the bare Exception among them.
+    raise Error(
+      f"The checkpoint {folder} cannot be read ({str(error).strip()[:200]}). Restore it from a "
+      "copy, or give an earlier checkpoint's folder."
+    ) from None
+
+
+def read(path: Path) -> SavedModel:
+  home = _home(path)
+  settings, head, pooling = parse(_description(home), home / DESCRIPTION)
+  place, attention = _newest_params(path), settings.get("attention")
+
+  def read_params() -> Params:
+    frozen = restore(home / FROZEN)[PARAMS] if (home / FROZEN).is_dir() else {}
+    return unflatten_dict(flatten_dict(frozen) | flatten_dict(restore(place)))
+
+  return SavedModel(
+    source=str(path),
+    settings={name: value for name, value in settings.items() if name not in _FOR_TRAINING},
+    head=head,
+    pooling=pooling,
+    tokenizer=load_tokenizer(home),
+    read_params=read_params,
+    custom_attention=attention if plugins.is_custom(attention) else None,
+  )

@@ -1,0 +1,61 @@
+"""Opens whatever `init_from` or `plmx.load` names."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+
+from plmx import files, log
+from plmx.errors import Error
+from plmx.interop import hugging_face, native
+from plmx.interop.saved import SavedModel
+from plmx.interop.transfer import summarise
+from plmx.models.attention_forms import attention_function
+from plmx.models.task_heads import param_shapes
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def open_model(source: files.PathLike) -> SavedModel:
+  """A run folder, one of its checkpoints, an export, or a Hugging Face folder or id."""
+  source = os.path.expanduser(source)
+  if Path(source).is_file():
+    raise Error(f"{source} is a file, but a model is a folder. Give the folder that holds it.")
+  model = native.read(Path(source)) if native.is_native(Path(source)) else hugging_face.read(source)
+  if model.tokenizer.vocab_size > model.config.vocab_size:
+    raise Error(
+      f"The tokenizer of {source} has ids up to {model.tokenizer.vocab_size - 1}, but its word "
+      f"table has {model.config.vocab_size} rows. Put the model's own tokenizer files there."
+    )
+  return model
+
+
+def open_to_run(
+  source: files.PathLike, dtype: str = "float32", attention: Any = None
+) -> SavedModel:
+  """With its weights read and checked, and with its caller's choice of arithmetic."""
+  if dtype not in _DTYPES:
+    raise Error(f"dtype is {dtype!r}, but it must be one of {', '.join(_DTYPES)}.")
+  model = open_model(source)
+  if model.custom_attention and attention is None:
+    raise Error(
+      f"{source} was trained with the attention function {model.custom_attention}, and plmx runs "
+      "no code that a file names. Pass it, as attention=... in Python or as --attention."
+    )
+  settings = {**model.settings, "dtype": dtype, "attention": attention or "auto"}
+  model = dataclasses.replace(model, settings=settings)
+  attention_function(model.config)
+  stored = flatten_dict(model.params, sep="/")
+  for name, wanted in flatten_dict(param_shapes(model.module), sep="/").items():
+    if name not in stored or stored[name].shape != wanted.shape:
+      raise Error(
+        f"{source} lacks the tensor {name} of shape {list(wanted.shape)}, which its "
+        f"{model.head.kind} head and its settings call for. Restore the folder from a good copy."
+      )
+  log.info(
+    f"Loaded {source}: {len(stored)} tensors, head {model.head.kind}. "
+    f"Skipped: {summarise(model.skipped)}."
+  )
+  return model

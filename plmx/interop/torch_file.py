@@ -1,0 +1,125 @@
+"""Reads what `torch.save` writes, in its zip and its older form, without PyTorch.
+
+Such a file is a pickle, which may call any function it names. Here the few names that tensors need
+get stand-ins that only take notes, and any other name is refused.
+"""
+
+import collections
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from plmx.errors import Error
+
+_OLD_FORM_MAGIC = 0x1950A86A20F9469CFC6C
+_DTYPES: dict[str, Any] = {
+  "FloatStorage": np.float32,
+  "DoubleStorage": np.float64,
+  "HalfStorage": np.float16,
+  "BFloat16Storage": ml_dtypes.bfloat16,
+  "LongStorage": np.int64,
+  "IntStorage": np.int32,
+  "ByteStorage": np.uint8,
+  "BoolStorage": np.bool_,
+}
+
+
+class _Storage(NamedTuple):
+  key: str
+  dtype: np.dtype
+
+
+class _View(NamedTuple):
+  storage: _Storage
+  offset: int
+  shape: tuple[int, ...]
+  strides: tuple[int, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+  def __init__(self, file: IO[bytes], path: Path) -> None:
+    super().__init__(file, encoding="utf-8")
+    self._path = path
+    self.storages: dict[str, _Storage] = {}
+
+  def find_class(self, module: str, name: str) -> Any:
+    # New lambdas each time, since a pickle can set attributes on whatever it is handed.
+    if module == "torch" and name in _DTYPES:
+      return name
+    if (module, name) == ("collections", "OrderedDict"):
+      return collections.OrderedDict
+    if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+      return lambda *arguments: _View(*arguments[:4])
+    if (module, name) == ("torch._utils", "_rebuild_parameter"):
+      return lambda tensor, *_: tensor
+    raise Error(
+      f"{self._path} names {module}.{name}, which is not part of a tensor, and plmx runs nothing "
+      "that a file names. If you trust it, load it in PyTorch and save its state_dict() alone."
+    )
+
+  def persistent_load(self, saved: Any) -> _Storage:
+    _, kind, key, _, _, *part_of = saved
+    if any(part_of):
+      raise ValueError("it has storage views, from before PyTorch 0.4")
+    return self.storages.setdefault(key, _Storage(key, np.dtype(_DTYPES[kind])))
+
+
+def _read_zip(path: Path) -> tuple[Any, dict[str, bytes]]:
+  with zipfile.ZipFile(path) as archive:
+    root = archive.namelist()[0].partition("/")[0]
+    if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") != b"little":
+      raise ValueError("it is big-endian")
+    unpickler = _Unpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), path)
+    views = unpickler.load()
+    return views, {key: archive.read(f"{root}/data/{key}") for key in unpickler.storages}
+
+
+def _read_old_form(path: Path) -> tuple[Any, dict[str, bytes]]:
+  """Three pickles of header, the tensors, their storages' keys, then each length and its bytes."""
+  with open(path, "rb") as file:
+    if _Unpickler(file, path).load() != _OLD_FORM_MAGIC:
+      raise ValueError("it does not start as one")
+    for _ in ("version", "system"):
+      _Unpickler(file, path).load()
+    unpickler, data = _Unpickler(file, path), {}
+    views = unpickler.load()
+    for key in _Unpickler(file, path).load():
+      count = file.read(8)
+      size = int.from_bytes(count, "little") * unpickler.storages[key].dtype.itemsize
+      if len(count) < 8 or file.tell() + size > path.stat().st_size:
+        raise EOFError("it ends inside a tensor")
+      data[key] = file.read(size)
+    return views, data
+
+
+def _array(view: _View, data: bytes) -> np.ndarray:
+  """NumPy checks that the view lies inside the data."""
+  dtype = view.storage.dtype
+  strides = [stride * dtype.itemsize for stride in view.strides]
+  return np.ndarray(view.shape, dtype, data, view.offset * dtype.itemsize, strides)
+
+
+def read_torch_file(path: Path) -> dict[str, np.ndarray]:
+  try:
+    with open(path, "rb") as file:
+      is_zip = file.read(2) == b"PK"
+    views, data = _read_zip(path) if is_zip else _read_old_form(path)
+    if not isinstance(views, dict) or not all(
+      isinstance(name, str) and isinstance(view, _View) for name, view in views.items()
+    ):
+      raise Error(
+        f"{path} holds more than named tensors. Load it in PyTorch, and save the model's "
+        "state_dict() alone."
+      )
+    return {name: _array(view, data[view.storage.key]) for name, view in views.items()}
+  except Error:
+    raise
+  except Exception as error:  # A broken pickle can raise nearly anything.
+    raise Error(
+      f"{path} is cut short or is no PyTorch file ({error}). Download or copy it again."
+    ) from None

@@ -1,0 +1,67 @@
+"""Which of a model's weights a new run starts from."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from plmx import log
+from plmx.data.tokenizer import Tokenizer
+from plmx.interop.new_words import with_new_rows
+from plmx.interop.saved import Params, SavedModel
+from plmx.models.task_heads import LABEL_LAYER, Head
+
+_MOST_NAMED = 8
+
+
+def summarise(names: Iterable[str]) -> str:
+  """Tensors by the layers that hold them, such as `pooler (2), mlm_head/norm (2)`."""
+  layers = collections.Counter(
+    name.rpartition("/" if "/" in name else ".")[0] or name for name in names
+  )
+  named = [f"{layer} ({count})" for layer, count in layers.items()]
+  more = [f"{len(named) - _MOST_NAMED} more layers"] if len(named) > _MOST_NAMED else []
+  return ", ".join(named[:_MOST_NAMED] + more) or "nothing"
+
+
+def _fits(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+  return array.ndim == len(shape) and all(map(int.__le__, array.shape, shape))
+
+
+def transfer(
+  start: SavedModel, shapes: Sequence[Any], head: Head, tokenizer: Tokenizer
+) -> list[Params]:
+  """For each tree of `shapes`, the arrays of `start` with the same name. Logs what became of each.
+
+  A smaller array is kept as the first rows of a grown one. The label layer is kept only if its
+  outputs mean the same as before.
+  """
+  stored = flatten_dict(start.params, sep="/")
+  same_labels = (start.head.kind, start.head.labels) == (head.kind, head.labels)
+  offered = {
+    name: array
+    for name, array in with_new_rows(stored, start.tokenizer, tokenizer).items()
+    if same_labels or not name.startswith(f"{LABEL_LAYER}/")
+  }
+  trees = [flatten_dict(tree or {}, sep="/") for tree in shapes]
+  wanted = {name: leaf.shape for tree in trees for name, leaf in tree.items()}
+  taken = {
+    name: offered[name] for name in wanted if name in offered and _fits(offered[name], wanted[name])
+  }
+  grown = [
+    f"{name} from {list(stored[name].shape)} to {list(wanted[name])}"
+    for name in taken
+    if stored[name].shape != wanted[name]
+  ]
+  log.info(
+    f"Starting from {start.source}.\n"
+    f"  Loaded: {len(taken)} tensors with {sum(stored[name].size for name in taken):,} numbers\n"
+    + (f"  Grown, with the old values kept: {', '.join(grown)}\n" if grown else "")
+    + f"  Skipped: {summarise([*start.skipped, *(name for name in stored if name not in taken)])}\n"
+    f"  New: {summarise(name for name in wanted if name not in taken)}"
+  )
+  return [
+    unflatten_dict({name: taken[name] for name in tree if name in taken}, sep="/") for tree in trees
+  ]
