@@ -66,6 +66,23 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+  """Yields a draft's path, which becomes `path` if the block succeeds. Overwrites nothing."""
+  if path.exists():
+    raise Error(f"{path} already exists. Remove it, or choose another name.")
+  draft = _draft_of(make_folder(path.parent) / path.name)
+  try:
+    draft.touch()
+  except OSError as error:
+    raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+  try:
+    yield draft
+    draft.replace(path)
+  finally:
+    draft.unlink(missing_ok=True)
+
+
 def _finite(value: Any) -> Any:
   if isinstance(value, dict):
     return {key: _finite(item) for key, item in value.items()}

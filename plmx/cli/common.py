@@ -31,6 +31,17 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
   )
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+  parser.add_argument(
+    "model", metavar="MODEL", help="a run folder, an export, or a Hugging Face folder or id"
+  )
+  parser.add_argument(
+    "--attention",
+    metavar="MODULE:NAME",
+    help="for a model that was trained with your own attention function, that function",
+  )
+
+
 def load_config(arguments: argparse.Namespace) -> Any:
   from plmx.config.loading import get_config
   from plmx.config.overrides import apply_flags

@@ -1,5 +1,6 @@
 """`plmx.load`, and the model that it returns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,9 +15,11 @@ from plmx import files, log
 from plmx.errors import Error
 from plmx.inference import checks
 from plmx.inference.batching import Row, bucket_length, padded, run_in_buckets
+from plmx.interop.export import export
 from plmx.interop.inputs import Inputs, encoder_inputs
 from plmx.interop.saved import SavedModel
 from plmx.interop.sources import open_to_run
+from plmx.interop.transfer import report
 from plmx.models.pooling import Pooling, pool
 from plmx.models.task_heads import HeadedModel
 from plmx.train import hardware
@@ -169,6 +172,14 @@ class Model:
 
     return predict(self, records)
 
+  def export(
+    self, output: files.PathLike, format: str, max_length: int | None = None
+  ) -> dict[str, Any]:
+    """As `plmx export` does, in the format `hf`, `orbax` or `onnx`."""
+    params = jax.device_get(self.params)  # These, since the caller may have replaced them.
+    saved = dataclasses.replace(self.saved, read_params=lambda: params)
+    return export(saved, format, output, max_length)
+
 
 def warn_of_cuts(cut: int, total: int, pooling: Pooling) -> None:
   if cut:
@@ -184,4 +195,4 @@ def load(model: files.PathLike, *, dtype: str = "float32", attention: Any = None
   A model that was trained with your own `attention` function needs it again here.
   """
   hardware.enable_compilation_cache()
-  return Model(open_to_run(model, dtype, attention))
+  return Model(report(open_to_run(model, dtype, attention)))

@@ -137,5 +137,6 @@ def read(path: Path) -> SavedModel:
     pooling=pooling,
     tokenizer=load_tokenizer(home),
     read_params=read_params,
+    hides_spare_rows=place.parent != home,  # An export has none that a run hid.
     custom_attention=attention if plugins.is_custom(attention) else None,
   )

@@ -4,7 +4,7 @@ import numpy as np
 
 from plmx.data.tokenizer import Tokenizer
 
-_BY_TOKEN = ("encoder/embeddings/words", "mlm_head/bias")
+BY_TOKEN = ("encoder/embeddings/words", "mlm_head/bias")
 
 
 def with_new_rows(
@@ -24,4 +24,4 @@ def with_new_rows(
     rows = np.stack([table[ids].mean(0) for ids in pieces])
     return np.concatenate([table[: added.start], rows, table[added.stop :]])
 
-  return tensors | {name: extended(tensors[name]) for name in _BY_TOKEN if name in tensors}
+  return tensors | {name: extended(tensors[name]) for name in BY_TOKEN if name in tensors}

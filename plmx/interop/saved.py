@@ -28,6 +28,7 @@ class SavedModel:
   tokenizer: Tokenizer
   read_params: Callable[[], Params]
   skipped: tuple[str, ...] = ()  # The tensors in its files that have no place in `params`.
+  hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
   custom_attention: str | None = None  # The name of the user's function that it was trained with.
 
   @functools.cached_property
@@ -42,6 +43,17 @@ class SavedModel:
   @property
   def module(self) -> HeadedModel:
     return module_for(self.config, self.head)
+
+  def changed(self, **settings: Any) -> "SavedModel":
+    params = self.params
+    return dataclasses.replace(
+      self, settings={**self.settings, **settings}, read_params=lambda: params
+    )
+
+  @property
+  def stored_settings(self) -> dict[str, Any]:
+    """As JSON values, without this process's choices of arithmetic."""
+    return {**self.settings, "dtype": "float32", "attention": self.custom_attention or "auto"}
 
   @property
   def num_token_types(self) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from plmx import files, log
+from plmx import files, plugins
+from plmx.config.flat import to_plain
 from plmx.errors import Error
 from plmx.interop import hugging_face, native
 from plmx.interop.saved import SavedModel
-from plmx.interop.transfer import summarise
 from plmx.models.attention_forms import attention_function
 from plmx.models.task_heads import param_shapes
 
@@ -39,13 +39,14 @@ def open_to_run(
   if dtype not in _DTYPES:
     raise Error(f"dtype is {dtype!r}, but it must be one of {', '.join(_DTYPES)}.")
   model = open_model(source)
-  if model.custom_attention and attention is None:
+  if model.custom_attention and not plugins.is_custom(attention):
     raise Error(
       f"{source} was trained with the attention function {model.custom_attention}, and plmx runs "
       "no code that a file names. Pass it, as attention=... in Python or as --attention."
     )
-  settings = {**model.settings, "dtype": dtype, "attention": attention or "auto"}
-  model = dataclasses.replace(model, settings=settings)
+  if plugins.is_custom(attention):
+    model = dataclasses.replace(model, custom_attention=to_plain(attention))
+  model = model.changed(dtype=dtype, attention=attention or "auto")
   attention_function(model.config)
   stored = flatten_dict(model.params, sep="/")
   for name, wanted in flatten_dict(param_shapes(model.module), sep="/").items():
@@ -54,8 +55,4 @@ def open_to_run(
         f"{source} lacks the tensor {name} of shape {list(wanted.shape)}, which its "
         f"{model.head.kind} head and its settings call for. Restore the folder from a good copy."
       )
-  log.info(
-    f"Loaded {source}: {len(stored)} tensors, head {model.head.kind}. "
-    f"Skipped: {summarise(model.skipped)}."
-  )
   return model

@@ -26,6 +26,15 @@ def summarise(names: Iterable[str]) -> str:
   return ", ".join(named[:_MOST_NAMED] + more) or "nothing"
 
 
+def report(model: SavedModel) -> SavedModel:
+  """Logs what was read, and hands the model on."""
+  log.info(
+    f"Loaded {len(flatten_dict(model.params))} tensors of {model.source}, with the head "
+    f"{model.head.kind}. Skipped: {summarise(model.skipped)}."
+  )
+  return model
+
+
 def _fits(array: np.ndarray, shape: tuple[int, ...]) -> bool:
   return array.ndim == len(shape) and all(map(int.__le__, array.shape, shape))
 

@@ -71,6 +71,12 @@ class TextTask(Task):
     self.encoder_config.check_length(self.config.data.seq_len)
     attention_function(self.encoder_config)
 
+  def layer_depth(self, path: tuple[str, ...]) -> int:
+    if path[0] != "encoder":
+      return 0
+    layers, (name, _, number) = self.config.model.num_layers, path[1].rpartition("_")
+    return layers - 1 - int(number) if name == "layer" else layers
+
   def choose_kernels(self) -> None:
     form, reason = choose_attention(self.encoder_config, self.config.data.seq_len)
     self.config.model.attention = form

@@ -1,0 +1,141 @@
+"""A folder that transformers loads, and sentence-transformers too if the model has a pooling."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from plmx import files, log
+from plmx.errors import Error
+from plmx.interop import native, outputs, sentence_transformers
+from plmx.interop.families import Family, HeadTable, families, head_tables
+from plmx.interop.hugging_face import OUR_KEY, PROBLEM_TYPES
+from plmx.interop.saved import SavedModel
+from plmx.interop.sources import open_to_run
+from plmx.interop.tensor_files import Tensors
+from plmx.interop.transfer import summarise
+
+_USE = """```python
+# pip install torch '{transformers}'
+from transformers import AutoTokenizer, {architecture}
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+model = {architecture}.from_pretrained(".")
+outputs = model(**tokenizer("A text.", return_tensors="pt"))
+```"""
+_EMBED = """
+
+```python
+from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer(".").encode(["A text."])
+```"""
+_PLAIN_POOLER = """
+
+The model has no trained pooler. Its class needs one, so that layer is the identity."""
+_OTHER_FORMATS = "Export it as onnx or orbax."
+
+
+def _family(model: SavedModel) -> Family:
+  if model.custom_attention:
+    raise Error(
+      f"{model.source} has an attention function of its own, which transformers would leave out. "
+      f"{_OTHER_FORMATS}"
+    )
+  for family in families():
+    if family.holds(model.config, model.tokenizer):
+      return family
+  cfg = model.config
+  raise Error(
+    f"transformers has no model with model.encoder={cfg.encoder}, relative_clip="
+    f"{cfg.relative_clip} and position_offset={cfg.position_offset}, as {model.source} has. "
+    f"{_OTHER_FORMATS}"
+  )
+
+
+def _table(family: Family, model: SavedModel, params: Tensors) -> HeadTable | None:
+  """The class that holds the most of the model's head."""
+  if model.head.kind == "none":
+    return None
+
+  def holds(table: HeadTable) -> bool:
+    return (
+      table.kind == model.head.kind
+      and all(link.ours in params for link in table.links)
+      and len(table.default_labels) in (0, len(model.head.labels))
+    )
+
+  if tables := list(filter(holds, head_tables(family))):
+    return max(tables, key=lambda table: len(table.links))
+  raise Error(
+    f"transformers has no {model.head.kind} head for {family.model_type}. {_OTHER_FORMATS}"
+  )
+
+
+def _config(family: Family, table: HeadTable | None, model: SavedModel) -> dict[str, Any]:
+  head = model.head
+  config = {
+    "architectures": [table.architecture if table else family.base_class],
+    "model_type": family.model_type,
+    **family.write_config(model.config, model.tokenizer),
+  }
+  if table and table.labels_from and not table.default_labels:
+    labels = head.labels or ("LABEL_0",)
+    config["id2label"] = {str(n): label for n, label in enumerate(labels)}
+    config["label2id"] = {label: n for n, label in enumerate(labels)}
+  if head.task in PROBLEM_TYPES:
+    config["problem_type"] = PROBLEM_TYPES[head.task]
+  return config | {OUR_KEY: native.describe(model.stored_settings, head, model.pooling)}
+
+
+def _finish_tokenizer(model: SavedModel, folder: Path, max_length: int) -> None:
+  """Adds what transformers needs beside the files that every export has."""
+  settings = files.read_object(folder / "tokenizer_config.json")
+  # Without their name here, transformers 5 leaves out the types and scores pairs wrongly.
+  types = ["token_type_ids"] if model.num_token_types > 1 else []
+  settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
+  settings["model_max_length"] = model.config.max_length or max_length
+  files.write_json(folder / "tokenizer_config.json", settings)
+  stored = files.read_object(folder / "tokenizer.json")
+  merges = stored["model"].get("merges", ())
+  if merges and not any(" " in part for merge in merges for part in merge):
+    # The older spelling, which the releases of transformers that have NEZHA can read too.
+    stored["model"]["merges"] = [" ".join(merge) for merge in merges]
+    files.write_text(folder / "tokenizer.json", json.dumps(stored, ensure_ascii=False))
+
+
+def write(model: SavedModel, folder: Path, max_length: int) -> str:
+  family, params = _family(model), flatten_dict(model.params, sep="/")
+  table, width = _table(family, model, params), model.config.hidden_size
+  config = _config(family, table, model)
+  use = _USE.format(transformers=family.transformers, architecture=config["architectures"][0])
+  if table is None and family.pooler and "pooler/kernel" not in params:
+    params |= {"pooler/kernel": np.eye(width), "pooler/bias": np.zeros(width)}
+    use += _PLAIN_POOLER
+  links = [*family.encoder(model.config), *(table.links if table else family.pooler)]
+  if left_out := params.keys() - {link.ours for link in links}:
+    log.warn(f"{config['architectures'][0]} has no place for: {summarise(sorted(left_out))}.")
+  tensors = {
+    # safetensors writes an array's memory as it lies, which would undo a transposition.
+    link.theirs.removeprefix("" if table else family.prefix): np.ascontiguousarray(
+      link.to_theirs(params[link.ours]), np.float32
+    )
+    for link in links
+  }
+  safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+  files.write_json(folder / "config.json", config)
+  _finish_tokenizer(model, folder, max_length)
+  if model.pooling and model.pooling.kind in sentence_transformers.KINDS:
+    length = model.pooling.max_length or max_length
+    sentence_transformers.write_pooling(folder, model.pooling, width, length)
+    use += _EMBED
+  elif model.pooling:
+    log.warn(f"The pooling {model.pooling.kind} cannot be written for sentence-transformers.")
+  return use
+
+
+def reload(model: SavedModel, folder: Path) -> outputs.Computed:
+  return outputs.compiled(open_to_run(folder))

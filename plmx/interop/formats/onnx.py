@@ -1,0 +1,73 @@
+"""One graph for onnxruntime, with a script that runs it."""
+
+import functools
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from plmx import files
+from plmx.errors import Error
+from plmx.interop import native, outputs
+from plmx.interop.inputs import Inputs
+from plmx.interop.saved import SavedModel
+
+try:
+  import onnx
+  import onnxruntime
+except ImportError as error:
+  raise Error(f"An ONNX export needs {error.name}. Run: pip install 'plmx[onnx]'") from None
+
+from plmx.interop.onnx_graph.builder import Unsupported
+from plmx.interop.onnx_graph.lengths import to_onnx
+
+_MOST_BYTES_INSIDE = 2**31 - 2**27  # A protocol buffer ends at 2 GiB, and the graph needs some.
+_USE = """```sh
+pip install onnxruntime tokenizers
+python run.py "A text." "Another text."
+```
+
+`model.onnx` takes `input_ids`, `attention_mask` and `token_type_ids`, each int64 of shape [batch,
+length], for any batch and **any length up to {max_length}**. It gives {outputs}. `model.json` has
+the labels."""
+
+
+def _output_names(model: SavedModel) -> list[str]:
+  """In the model's order, the head's first. JAX would sort them."""
+  names: list[str] = []
+  row: Any = np.ones((1, 2), np.int32)
+  jax.eval_shape(
+    lambda params: names.extend(outputs.all_outputs(model, params, Inputs(row, row, row))),
+    model.params,
+  )
+  return names
+
+
+def write(model: SavedModel, folder: Path, max_length: int) -> str:
+  function, names = functools.partial(outputs.all_outputs, model), _output_names(model)
+  try:
+    graph = to_onnx(function, model.params, max_length, names)
+  except Unsupported as error:
+    raise Error(
+      f"{model.source} cannot be written as ONNX, because its code uses {error}. Export it as "
+      "orbax, or write your own attention function with other operations."
+    ) from None
+  is_large = sum(x.nbytes for x in jax.tree.leaves(model.params)) > _MOST_BYTES_INSIDE
+  onnx.save(graph, folder / "model.onnx", save_as_external_data=is_large, location="model.data")
+  description = native.describe(model.stored_settings, model.head, model.pooling)
+  files.write_json(folder / native.DESCRIPTION, description | {"max_length": max_length})
+  shutil.copyfile(Path(__file__).parents[1] / "onnx_script.py", folder / "run.py")
+  return _USE.format(max_length=max_length, outputs=", ".join(f"`{name}`" for name in names))
+
+
+def reload(model: SavedModel, folder: Path) -> outputs.Computed:
+  session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+  names = [output.name for output in session.get_outputs()]
+
+  def run(inputs: Inputs) -> Any:
+    feed = {name: np.asarray(x, np.int64) for name, x in inputs._asdict().items()}
+    return dict(zip(names, session.run(names, feed), strict=True))
+
+  return run
