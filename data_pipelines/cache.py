@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +14,69 @@ from plmx import files, log
 from plmx.data import corpus
 from plmx.data.corpus import Corpus
 from plmx.data.tokenizer import Tokenizer
+from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
 
 # Below this a vocabulary from another language has been used by mistake, and training is futile.
 _LEAST_KNOWN_SHARE = 0.5
+_LARGE_BYTES = 500_000_000
 
 
-def _cached(identity: Any, build: Callable[[Path], dict[str, Any]]) -> Corpus:
-  key = json.dumps([identity, corpus.FORMAT_VERSION, plmx.__version__]).encode()
+def _cached(identity: Any, build: Callable[[Path], dict[str, Any]]) -> Path:
+  from plmx.data_pipelines import shards
+
+  key = json.dumps([identity, corpus.FORMAT_VERSION, shards.VERSION, plmx.__version__]).encode()
   folder = files.cache_folder("corpora") / hashlib.sha256(key).hexdigest()[:24]
   with filelock.FileLock(folder.with_suffix(".lock")):
-    if not corpus.is_corpus(folder):
+    if not folder.exists():
       log.info(f"Prepared {files.to_json(build(folder))}, cached in {folder}.")
-  return Corpus(folder)
+  return folder
 
 
-def _open(
+def _stamps(paths: Sequence[files.PathLike]) -> list[tuple[str, int, int]]:
+  from plmx.data_pipelines import readers
+
+  found = [(path, path.stat()) for path in readers.input_files(paths) if path.exists()]
+  return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in found]
+
+
+def _training_options(vocab_size: int | None, kind: str) -> dict[str, Any]:
+  from plmx.data_pipelines.vocabulary import DEFAULT_SIZE
+
+  return {"kind": kind, "vocab_size": min(vocab_size or DEFAULT_SIZE, DEFAULT_SIZE)}
+
+
+def _prepared(
   path: files.PathLike | None, tokenizer: Tokenizer | None, vocab_size: int | None, kind: str
-) -> Corpus:
-  if path is not None and corpus.is_corpus(path):
-    return Corpus(path)
+) -> Path:
+  from plmx.data_pipelines import prepare, sample
 
-  from plmx.data_pipelines import prepare, sample, sources, vocabulary
+  options = _training_options(vocab_size, kind)
+  vocabulary = tokenizer.fingerprint if tokenizer else options
+  stamps = [] if path is None else _stamps([path])
 
-  size = min(vocab_size or vocabulary.DEFAULT_SIZE, vocabulary.DEFAULT_SIZE)
-  vocabulary_identity = tokenizer.fingerprint if tokenizer else [kind, size]
-  if path is None:
-    return _cached(
-      [sys.version, vocabulary_identity],
-      lambda folder: prepare.write_corpus(
-        sample.read,
-        folder,
-        name="the built-in sample",
-        tokenizer=tokenizer,
-        vocab_size=size,
-        kind=kind,
-      ),
-    )
-  stamps = [
-    (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in sources.find_files([path])
-  ]
-  return _cached(
-    [stamps, vocabulary_identity],
-    lambda folder: prepare.prepare([path], folder, tokenizer=tokenizer, vocab_size=size, kind=kind),
-  )
+  def build(folder: Path) -> dict[str, Any]:
+    if path is None:
+      return prepare.write_corpus(sample.Sample(), folder, tokenizer=tokenizer, **options)
+    if sum(size for _, size, _ in stamps) > _LARGE_BYTES:
+      log.info(f"Preparing {path} in one process. `plmx prepare` would use every core.")
+    return prepare.prepare([path], folder, tokenizer=tokenizer, **options)
+
+  return _cached([sys.version if path is None else stamps, vocabulary], build)
+
+
+def shared_tokenizer(
+  paths: Sequence[files.PathLike], vocab_size: int | None, kind: str
+) -> Tokenizer:
+  """For a mixture: that of its first prepared corpus, or else one trained on all its parts."""
+  if prepared := next(filter(corpus.is_corpus, paths), None):
+    return Corpus(prepared).tokenizer
+
+  from plmx.data_pipelines import prepare
+
+  options = _training_options(vocab_size, kind)
+  identity = ["tokenizer", _stamps(paths), options]
+  return load_tokenizer(_cached(identity, lambda to: prepare.train_tokenizer(paths, to, **options)))
 
 
 def open_corpus(
@@ -68,9 +87,12 @@ def open_corpus(
 ) -> Corpus:
   """A prepared corpus, raw files, or with no path the built-in sample.
 
-  Raw text with no tokenizer gets a newly trained one, of at most `vocab_size` pieces.
+  Raw text with no tokenizer gets a newly trained one of `kind`, with at most `vocab_size` pieces.
   """
-  opened = _open(path, tokenizer, vocab_size, kind)
+  if path is not None and corpus.is_corpus(path):
+    opened = Corpus(path)
+  else:
+    opened = Corpus(_prepared(path, tokenizer, vocab_size, kind))
   opened.name = "the built-in sample" if path is None else str(path)
   if tokenizer is not None and tokenizer.fingerprint != opened.tokenizer.fingerprint:
     raise Error(

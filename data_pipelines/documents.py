@@ -19,6 +19,23 @@ class Document(NamedTuple):
   title: str = ""
   links: Sequence[str] = ()
   mentions: Sequence[Mention] = ()
+  series: str = ""  # If set, this replaces any earlier record with the same series and id.
+  redirect: str = ""  # The id that this one stands for.
+  if_empty: str = "empty_documents"  # What the summary counts it as if it has no text.
+
+
+class Dropped(NamedTuple):
+  """Something left out, and the summary's name for that. With a `fault`, it is a user's mistake."""
+
+  reason: str
+  fault: str = ""
+
+
+Record = Document | Dropped
+
+
+def bad_record(place: str, problem: object) -> Dropped:
+  return Dropped("bad_records", f"{place}: {problem}.")
 
 
 def content_id(text: str) -> str:

@@ -1,57 +1,121 @@
-"""From a document's text to its tokens, word starts, sentences and mentions."""
+"""From texts to tokens, word starts and sentences.
 
+Text repeats its words, so each distinct span between spaces is tokenized once and the rest is array
+lookups. The result is that of tokenizing sentence by sentence, which is what happens for a
+tokenizer that looks across spaces.
+"""
+
+import collections
+import itertools
 import string
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import tokenizers
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
-from plmx.data.corpus_writer import TokenizedDocument, TokenMention
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines.documents import Document
+from plmx.data_pipelines import ragged
 from plmx.data_pipelines.segmentation import HAN, jieba_word_ends, split_sentences
 
-_PUNCTUATION = set(string.punctuation) - set("'=>")
+_SPANS_AT_ONCE = 256
+# SentencePiece splits only at spaces. XLNet also starts a word at each of these.
+_PUNCTUATION = sorted(set(string.punctuation) - set("'=>"))
 
 
-def _word_starts(sentence: str, encoding: tokenizers.Encoding) -> Bool[np.ndarray, "T"]:
+class Encoded(NamedTuple):
+  tokens: Int[np.ndarray, "T"]
+  word_starts: Bool[np.ndarray, "T"]
+  offsets: Int[np.ndarray, "T 2"] | None  # In characters, as if the texts lay end to end.
+  sentence_lengths: Int[np.ndarray, "S"]  # None is 0.
+  sentence_counts: Int[np.ndarray, "N"]
+
+
+class _Spans(NamedTuple):
+  tokens: Int[np.ndarray, "T"]
+  word_starts: Bool[np.ndarray, "T"]
+  offsets: Int[np.ndarray, "T 2"]  # Within the span.
+  lengths: Int[np.ndarray, "U"]
+
+
+def _flat(lists: Iterable[Iterable[int]]) -> Int[np.ndarray, "total"]:
+  return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
+
+
+def _chinese_word_starts(spans: Sequence[str], encoded: _Spans) -> Bool[np.ndarray, "T"]:
   """A token continues a word if it is a later piece of it, or starts in the same jieba word."""
-  starts = np.diff(np.array(encoding.word_ids), prepend=-1) != 0
-  starts |= np.array([token in _PUNCTUATION for token in encoding.tokens])
-  if not HAN.search(sentence):
-    return starts
-  offsets = [min(start, len(sentence) - 1) for start, _ in encoding.offsets]
+  text, sizes = "\n".join(spans) + "\n", np.array([len(span) + 1 for span in spans])
+  at = np.repeat(ragged.starts_of(sizes), encoded.lengths) + encoded.offsets[:, 0]
+  codes = np.frombuffer(text.encode("utf-32-le"), "<u4")[at]
+  distinct = np.unique(codes)
   # Tokenizers that split only at spaces take a whole Chinese clause for one word.
-  starts |= np.array([HAN.match(sentence, offset) is not None for offset in offsets])
-  words = np.searchsorted(jieba_word_ends(sentence), offsets, side="right")
-  return starts & (np.diff(words, prepend=-1) != 0)
+  is_han = np.isin(codes, [code for code in distinct.tolist() if HAN.match(chr(code))])
+  words = np.searchsorted(jieba_word_ends(text), at, side="right")
+  return (encoded.word_starts | is_han) & (np.diff(words, prepend=-1) != 0)
 
 
-def tokenize_document(document: Document, tokenizer: Tokenizer) -> TokenizedDocument | None:
-  """None if the text has no tokens. A mention that covers no token is left out."""
-  ranges = list(split_sentences(document.text))
-  texts = [document.text[start:stop] for start, stop in ranges]
-  sentences = [
-    s for s in zip(ranges, texts, tokenizer.encode_plain(texts), strict=True) if len(s[2])
-  ]
-  if not sentences:
-    return None
-  mentions = []
-  if document.mentions:
-    offsets = np.concatenate([np.add(encoding.offsets, at) for (at, _), _, encoding in sentences])
-    firsts = np.searchsorted(offsets[:, 1], [m.start for m in document.mentions], side="right")
-    stops = np.searchsorted(offsets[:, 0], [m.end for m in document.mentions])
-    mentions = [
-      TokenMention(int(first), int(stop), mention.entity)
-      for first, stop, mention in zip(firsts, stops, document.mentions, strict=True)
-      if first < stop
-    ]
-  return TokenizedDocument(
-    id=document.id,
-    title=document.title,
-    tokens=np.concatenate([np.array(encoding.ids, np.int32) for *_, encoding in sentences]),
-    word_starts=np.concatenate([_word_starts(text, encoding) for _, text, encoding in sentences]),
-    sentence_lengths=np.array([len(encoding) for *_, encoding in sentences]),
-    links=list(dict.fromkeys(link for link in document.links if link != document.id)),
-    mentions=mentions,
+def _encode_spans(spans: Sequence[str], tokenizer: Tokenizer, with_offsets: bool) -> _Spans:
+  encodings = tokenizer.encode_plain(spans)
+  lengths = np.fromiter(map(len, encodings), np.int64)
+  tokens = _flat(encoding.ids for encoding in encodings)
+  starts = np.diff(_flat(encoding.word_ids for encoding in encodings), prepend=-1) != 0
+  starts[ragged.starts_of(lengths)[lengths > 0]] = True
+  pairs = itertools.chain.from_iterable(e.offsets for e in encodings) if with_offsets else ()
+  return _Spans(tokens, starts, _flat(pairs).reshape(-1, 2), lengths)
+
+
+def _encode_distinct(
+  spans: list[str], tokenizer: Tokenizer, with_offsets: bool
+) -> tuple[_Spans, Int[np.ndarray, "U"]]:
+  """The spans' tokens, and the place that each span has among them."""
+  is_chinese = np.array([not s.isascii() and HAN.search(s) is not None for s in spans], bool)
+  parts = [_encode_spans([], tokenizer, False)]
+  for chinese in (False, True):
+    group = list(itertools.compress(spans, (is_chinese == chinese).tolist()))
+    for start in range(0, len(group), _SPANS_AT_ONCE):
+      some = group[start : start + _SPANS_AT_ONCE]
+      part = _encode_spans(some, tokenizer, with_offsets or chinese)
+      parts.append(part._replace(word_starts=_chinese_word_starts(some, part)) if chinese else part)
+  encoded = _Spans(*map(np.concatenate, zip(*parts, strict=True)))
+  marks = [i for i in map(tokenizer.backend.token_to_id, _PUNCTUATION) if i is not None]
+  places = np.argsort(np.argsort(is_chinese, kind="stable"))
+  return encoded._replace(word_starts=encoded.word_starts | np.isin(encoded.tokens, marks)), places
+
+
+def encode(texts: Sequence[str], tokenizer: Tokenizer, with_offsets: bool = False) -> Encoded:
+  numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+  number_of, can_cut = numbers.__getitem__, tokenizer.splits_at_spaces
+  used: list[int] = []
+  span_ends, sentence_starts, sentence_ends, base = [], [], [], 0
+  for text in texts:
+    for start, stop in split_sentences(text):
+      sentence = text[start:stop]
+      # A span keeps the space before it. Byte-level vocabularies join runs of white space.
+      if can_cut and sentence.isprintable() and "  " not in sentence:
+        used += map(number_of, sentence.replace(" ", "\0 ").split("\0"))
+      else:
+        used.append(number_of(sentence))
+      span_ends.append(len(used))
+      sentence_starts.append(base + start)
+    sentence_ends.append(len(span_ends))
+    base += len(text)
+
+  distinct, places = _encode_distinct(list(numbers), tokenizer, with_offsets)
+  spans = np.array(used, np.int64)
+  span_counts = np.diff(np.array([0, *span_ends]))
+  lengths = distinct.lengths[places][spans]
+  taken = ragged.ranges(ragged.starts_of(distinct.lengths)[places][spans], lengths)
+  offsets = None
+  if with_offsets:
+    sizes = np.fromiter(map(len, numbers), np.int64)[spans]
+    gaps = np.array(sentence_starts, np.int64) - ragged.starts_of(ragged.sums(sizes, span_counts))
+    span_starts = ragged.starts_of(sizes) + np.repeat(gaps, span_counts)
+    offsets = distinct.offsets[taken] + np.repeat(span_starts, lengths)[:, None]
+  sentence_lengths = ragged.sums(lengths, span_counts)
+  return Encoded(
+    distinct.tokens[taken],
+    distinct.word_starts[taken],
+    offsets,
+    sentence_lengths[sentence_lengths > 0],
+    ragged.sums(sentence_lengths > 0, np.diff(np.array([0, *sentence_ends]))),
   )

@@ -1,65 +1,41 @@
-"""JSON Lines: `text`, and optionally `id`, `title`, `links` and `mentions`."""
+"""JSON Lines: one object a line, with the fields of a document."""
 
 import json
+import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from plmx.data_pipelines.documents import Document, Mention, content_id
-from plmx.data_pipelines.sources import read_lines
-from plmx.errors import Error
+from plmx.data_pipelines import blocks, fields, wikiextractor
+from plmx.data_pipelines.blocks import Block, Source
+from plmx.data_pipelines.documents import Record, bad_record
 
-
-def _identifier(value: Any, field: str) -> str:
-  if isinstance(value, bool) or not isinstance(value, str | int):
-    raise ValueError(f"{field} must be a string or a whole number, but is {json.dumps(value)[:40]}")
-  return str(value)
+_ENDING = re.compile("\n")
 
 
-def _list(record: dict[str, Any], field: str) -> list[Any]:
-  items = record.get(field) or []
-  if not isinstance(items, list):
-    raise ValueError(f"`{field}` must be a list")
-  return items
-
-
-def _mention(item: Any, text: str) -> Mention:
-  if not isinstance(item, dict) or not {"start", "end", "entity"} <= item.keys():
-    raise ValueError("each mention must be an object with `start`, `end` and `entity`")
-  start, end = item["start"], item["end"]
-  if not (type(start) is type(end) is int and 0 <= start < end <= len(text)):
-    raise ValueError(
-      f"the mention from {start} to {end} is not inside the text's {len(text)} characters"
-    )
-  return Mention(start, end, _identifier(item["entity"], "a mention's `entity`"))
-
-
-def _document(record: Any) -> Document:
-  if not isinstance(record, dict) or not isinstance(text := record.get("text"), str):
-    found = f"has the keys {list(record)}" if isinstance(record, dict) else "is not an object"
-    raise ValueError(f"each line must be an object whose `text` is a string, but this one {found}")
-  document = Document(
-    id=content_id(text) if record.get("id") is None else _identifier(record["id"], "`id`"),
-    text=text,
-    title=_identifier(record.get("title") or "", "`title`"),
-    links=[_identifier(link, "each of `links`") for link in _list(record, "links")],
-    mentions=sorted(_mention(item, text) for item in _list(record, "mentions")),
-  )
-  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-  "".join([*document[:3], *document.links, *(m.entity for m in document.mentions)]).encode()
+def _record(line: str, text_column: str) -> Record:
+  record = json.loads(line)
+  if not isinstance(record, dict):
+    raise ValueError("this is not a JSON object")
+  document = fields.document(record, text_column)
+  if wikiextractor.is_its_json(record):
+    return wikiextractor.document(record["url"], document.title, document.text)
   return document
 
 
-def read(path: Path) -> Iterator[Document]:
-  for number, line in enumerate(read_lines(path), start=1):
-    if not line.strip():
+def _parse(block: Block) -> Iterator[Record]:
+  for start, stop in block.ranges(_ENDING):
+    if not (line := block.content[start:stop].rstrip()):
       continue
     try:
-      yield _document(json.loads(line))
+      yield block.fault_between(start, stop) or _record(line, block.context)
     except json.JSONDecodeError as error:
-      raise Error(
-        f"{path}, line {number}: broken JSON at column {error.colno} ({error.msg}). Mend or remove "
-        "the line; each line must be one JSON object."
-      ) from None
+      yield bad_record(
+        block.place(start),
+        f"broken JSON at column {error.colno} ({error.msg}). Mend or remove the line; each line "
+        "must be one JSON object",
+      )
     except (ValueError, RecursionError) as error:
-      raise Error(f"{path}, line {number}: {error}. Mend or remove the line.") from None
+      yield bad_record(block.place(start), f"{error}. Mend or remove the line")
+
+
+def read(source: Source, text_column: str = "text") -> Iterator[Block]:
+  return blocks.cut(source, _ENDING, _parse, text_column)

@@ -1,148 +1,149 @@
-"""`plmx prepare`: reads, tokenizes and stores documents."""
+"""`plmx prepare` and `plmx tokenizer`: from raw inputs to a corpus, or to a vocabulary."""
 
-import collections
-import multiprocessing
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from plmx import files, log
-from plmx.data.corpus_writer import CorpusWriter, TokenizedDocument
+from plmx.data.corpus import Corpus
+from plmx.data.corpus_writer import replace_links
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import readers, sources, vocabulary
+from plmx.data_pipelines import executors, progress, shards, vocabulary, workspace
+from plmx.data_pipelines.blocks import Block
 from plmx.data_pipelines.documents import Document
-from plmx.data_pipelines.encoding import tokenize_document
+from plmx.data_pipelines.merge import Merger
+from plmx.data_pipelines.readers import Inputs
 from plmx.errors import Error
 
-_BATCH_CHARACTERS = 1_000_000
 _HIGH_UNKNOWN_RATE = 0.05
-_LAYOUT_WORDS = {
-  "jsonl": "JSON Lines",
-  "file": "plain text, a document a file",
-  "block": "plain text, with blank lines between documents",
-  "line": "plain text, a document a line",
-}
-_Tokenized = list[TokenizedDocument | None]
-_worker_tokenizer: Tokenizer
+_MOST_WARNINGS = 20
+_INPUT_PER_SAMPLED_CHARACTER = 8  # Of a dump, most is markup.
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-  batch, size = [], 0
-  for document in documents:
-    batch.append(document)
-    size += len(document.text) + 1
-    if size >= _BATCH_CHARACTERS:
-      yield batch
-      batch, size = [], 0
-  yield batch
+def _empty(inputs: Inputs, why: str = "") -> Error:
+  return Error(f"{inputs.name} is empty: no text was found{why}. Point at files that hold text.")
 
 
-def _start_worker(tokenizer: Tokenizer) -> None:
-  global _worker_tokenizer
-  os.environ["TOKENIZERS_PARALLELISM"] = "false"
-  _worker_tokenizer = tokenizer
+def sample_texts(
+  inputs: Inputs, seed: int = 0, characters: int = vocabulary.SAMPLE_CHARACTERS
+) -> Iterator[str]:
+  """The texts of a bounded sample of blocks. All the input is read, but only those are parsed."""
+  budget, is_empty = _INPUT_PER_SAMPLED_CHARACTER * characters, True
+  every_block = progress.blocks_of(inputs, "Sampling")
+  for block in vocabulary.bounded_sample(every_block, lambda block: block.size, budget, seed):
+    for record in block.records():
+      if isinstance(record, Document):
+        is_empty = is_empty and not record.text.strip()
+        yield record.text
+      elif record.fault:
+        inputs.check([record.fault])
+  if is_empty:
+    raise _empty(inputs)
 
 
-def _tokenize_in_worker(batch: list[Document]) -> _Tokenized:
-  return [tokenize_document(document, _worker_tokenizer) for document in batch]
+def _build_shards(inputs: Inputs, tokenizer: Tokenizer, folder: Path, **where: Any) -> list[Path]:
+  """Every shard's file, in order. Those that an earlier run finished are not built again."""
+  paths: list[Path] = []
+  faults: list[str] = []
+  reused = 0
 
+  def note(found: list[str]) -> None:
+    inputs.check(found)
+    for fault in found[: max(_MOST_WARNINGS - len(faults), 0)]:
+      log.warn(f"Skipped: {fault}")
+      faults.append(fault)
 
-def _tokenize(
-  batches: Iterable[list[Document]], tokenizer: Tokenizer, workers: int
-) -> Iterator[tuple[list[Document], _Tokenized]]:
-  """Each batch with its result, in order, and with only a few in memory."""
-  if workers == 1:
-    yield from ((batch, [tokenize_document(d, tokenizer) for d in batch]) for batch in batches)
-    return
-  fresh = Tokenizer(tokenizer.backend, tokenizer.source)  # Its cached state does not pickle whole.
-  pending: collections.deque[tuple[list[Document], Future[_Tokenized]]] = collections.deque()
-  with ProcessPoolExecutor(
-    workers, multiprocessing.get_context("spawn"), _start_worker, (fresh,)
-  ) as pool:
-    for batch in batches:
-      pending.append((batch, pool.submit(_tokenize_in_worker, batch)))
-      if len(pending) > 2 * workers:
-        done, result = pending.popleft()
-        yield done, result.result()
-    yield from ((done, result.result()) for done, result in pending)
+  def unfinished() -> Iterator[tuple[Path, list[Block]]]:
+    nonlocal reused
+    for run in shards.group(every_block):
+      paths.append(folder / f"{shards.name_of(run, tokenizer)}.npz")
+      if shards.is_whole(paths[-1]):
+        reused += 1
+        with np.load(paths[-1]) as shard:
+          note(shards.notes_of(shard)["faults"])
+      else:
+        yield paths[-1], run
+
+  with (
+    contextlib.closing(progress.blocks_of(inputs, "Tokenizing")) as every_block,
+    contextlib.closing(executors.run(shards.build, tokenizer, unfinished(), **where)) as results,
+  ):
+    for path, built in results:
+      note(built.faults)
+      workspace.store(path, built.stored)
+  if reused:
+    log.info(f"Resumed: {reused:,} of {len(paths):,} shards were already done.")
+  return paths
 
 
 def write_corpus(
-  read: Callable[[], Iterable[Document]],
+  inputs: Inputs,
   output: files.PathLike,
   *,
-  name: str,
   tokenizer: Tokenizer | None = None,
-  vocab_size: int = vocabulary.DEFAULT_SIZE,
   kind: str = "wordpiece",
+  vocab_size: int = vocabulary.DEFAULT_SIZE,
+  tfidf_links: int | None = None,
   workers: int = 1,
+  scheduler: str | None = None,
 ) -> dict[str, Any]:
-  """Stores what `read()` yields and returns a summary. Given no tokenizer, it trains one first."""
-  with files.new_folder(output) as folder:
+  """Stores the inputs and returns a summary. Given no tokenizer, it trains one of `kind` first."""
+  with workspace.beside(output) as (folder, draft):
     if tokenizer is None:
-      log.info(f"No tokenizer was given: training a {kind} vocabulary on {name}.")
-      tokenizer = vocabulary.train((d.text for d in read()), kind=kind, vocab_size=vocab_size)
-    writer, unknown_id = CorpusWriter(folder, tokenizer), tokenizer.find_special("unk")
-    dropped: collections.Counter[str] = collections.Counter()
-    tokens = unknown = 0
-    for batch, results in _tokenize(_batches(read()), tokenizer, workers):
-      kept = [result for result in results if result is not None]
-      writer.add(kept)
-      dropped["empty_documents"] += len(batch) - len(kept)
-      dropped["mentions_without_tokens"] += sum(len(d.mentions) for d in batch) - sum(
-        len(d.mentions) for d in kept
-      )
-      dropped["repeated_or_self_links"] += sum(
-        len(d.links) - len(r.links) for d, r in zip(batch, results, strict=True) if r is not None
-      )
-      tokens += sum(len(d.tokens) for d in kept)
-      unknown += sum(int((d.tokens == unknown_id).sum()) for d in kept)
-    if not tokens:
-      raise Error(f"{name} is empty: no text was found in it. Point at files that hold your text.")
-    if unknown / tokens > _HIGH_UNKNOWN_RATE:
-      log.warn(
-        f"{unknown / tokens:.0%} of the tokens are unknown to the vocabulary of {tokenizer.source}."
-      )
-    return writer.finish({"unknown_rate": unknown / tokens, "dropped": dict(+dropped)})
+      log.info(f"No tokenizer was given: training a {kind} vocabulary on {inputs.name}.")
+      tokenizer = vocabulary.train(sample_texts(inputs), kind=kind, vocab_size=vocab_size)
+    merger = Merger(_build_shards(inputs, tokenizer, folder, workers=workers, scheduler=scheduler))
+    if not merger.num_documents:
+      for path in folder.glob("*.npz"):
+        path.unlink()
+      raise _empty(inputs, f" but {files.to_json(merger.dropped)}" if merger.dropped else "")
+    summary = merger.write(draft, tokenizer)
+    if tfidf_links:
+      from plmx.data_pipelines import tfidf
+
+      log.info(f"Linking each document to its {tfidf_links} nearest by TF-IDF.")
+      summary = replace_links(draft, *tfidf.neighbours(Corpus(draft), tfidf_links))
+  if (rate := summary["unknown_rate"]) > _HIGH_UNKNOWN_RATE:
+    log.warn(
+      f"{rate:.0%} of the tokens are unknown to the vocabulary of {tokenizer.source}. Use one for "
+      "this language, or train one with `plmx tokenizer`."
+    )
+  return summary
+
+
+def _open(
+  inputs: Sequence[files.PathLike], output: files.PathLike, options: dict[str, Any]
+) -> Inputs:
+  """Takes the options of `Inputs` out of `options`."""
+  files.require_empty(Path(output))
+  names = options.keys() & {"documents", "text_column", "encoding", "skip_bad"}
+  return Inputs(inputs, **{name: options.pop(name) for name in names})
 
 
 def prepare(
-  inputs: Sequence[files.PathLike],
-  output: files.PathLike,
-  *,
-  tokenizer: Tokenizer | None = None,
-  vocab_size: int = vocabulary.DEFAULT_SIZE,
-  kind: str = "wordpiece",
-  workers: int = 1,
-  documents: str = "auto",
+  inputs: Sequence[files.PathLike], output: files.PathLike, **options: Any
 ) -> dict[str, Any]:
-  """Prepares files, folders and globs. `documents` says what one document of plain text is."""
-  files.require_empty(Path(output))
-  paths = sources.find_files(inputs)
-  layouts = [readers.detect_layout(path, len(paths)) for path in paths]
-  layouts = [found if "jsonl" in found or documents == "auto" else documents for found in layouts]
-  for layout, count in collections.Counter(layouts).items():
-    log.info(f"Reading {count} file{'s' * (count > 1)} as {_LAYOUT_WORDS[layout]}.")
-  return write_corpus(
-    lambda: readers.read_documents(paths, layouts),
-    output,
-    name=", ".join(map(str, inputs)),
-    tokenizer=tokenizer,
-    vocab_size=vocab_size,
-    kind=kind,
-    workers=workers,
-  )
+  """Builds a corpus. The options are those of `Inputs` and `write_corpus`."""
+  opened = _open(inputs, output, options)
+  return write_corpus(opened, output, **options)
 
 
 def train_tokenizer(
-  inputs: Sequence[files.PathLike], output: files.PathLike, **options: Any
-) -> Any:
-  """Trains a vocabulary on files, folders and globs. The options are `vocabulary.train`'s."""
+  inputs: Sequence[files.PathLike],
+  output: files.PathLike,
+  *,
+  seed: int = 0,
+  sample_characters: int = vocabulary.SAMPLE_CHARACTERS,
+  **options: Any,
+) -> dict[str, Any]:
+  """Trains and saves a vocabulary. The options are those of `Inputs` and `vocabulary.train`."""
+  texts = sample_texts(_open(inputs, output, options), seed, sample_characters)
   with files.new_folder(output) as folder:
-    paths = sources.find_files(inputs)
-    documents = readers.read_documents(paths, [readers.detect_layout(p, len(paths)) for p in paths])
-    tokenizer = vocabulary.train((document.text for document in documents), **options)
+    tokenizer = vocabulary.train(texts, seed=seed, sample_characters=sample_characters, **options)
     tokenizer.save(folder)
-  return {"vocab_size": tokenizer.vocab_size}
+  if tokenizer.vocab_size < options.get("vocab_size", 0):
+    log.warn(f"The text supports only {tokenizer.vocab_size:,} pieces. For more, give more text.")
+  return {"vocab_size": tokenizer.vocab_size, "fingerprint": tokenizer.fingerprint}

@@ -12,8 +12,10 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from plmx.data_pipelines import jsonl
+from plmx.data_pipelines import fields, jsonl
+from plmx.data_pipelines.blocks import Block, Source
 from plmx.data_pipelines.documents import Document, Mention
+from plmx.data_pipelines.readers import Inputs
 
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings"}
 _SHORTEST = 200  # Characters.
@@ -70,4 +72,14 @@ def read() -> tuple[Document, ...]:
     ]
     links = sorted(({m.entity for m in mentions} | (used & pages.keys())) - {name})
     documents.append(Document(name, text, name, links, mentions))
-  return (*documents, *jsonl.read(Path(__file__).with_name("model_written_chinese.jsonl")))
+  chinese = jsonl.read(Source(Path(__file__).with_name("model_written_chinese.jsonl")))
+  return (*documents, *(d for block in chinese for d in block.records() if isinstance(d, Document)))
+
+
+class Sample(Inputs):
+  def __init__(self) -> None:
+    super().__init__([])
+    self.name = "the built-in sample"
+
+  def blocks(self) -> Iterator[Block]:
+    return fields.as_blocks(read())

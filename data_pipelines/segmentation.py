@@ -7,11 +7,13 @@ import numpy as np
 from jaxtyping import Int
 
 HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+_LONGEST_SENTENCE = 10_000  # Characters. Tokenizing takes memory in proportion.
 _LINE = re.compile(r"\S[^\n]*")
+# One set of characters comes first, which makes the search several times quicker.
 _ENDING = re.compile(
-  r"[。！？]+[”’」』）》]*"
-  r"""|(?<=[\u4e00-\u9fff])[!?]+[”’」』）》]*"""
-  r"""|[.!?]+["'”’)\]]*(?=\s+["'“‘(\[]?(?P<next>\w))"""
+  r"[.!?。！？](?:(?<=[。！？])[。！？]*[”’」』）》]*"
+  r"|(?<=[\u4e00-\u9fff][!?])[!?]*[”’」』）》]*"
+  r"""|(?<![.!?]{2})[.!?]*+["'”’)\]]*(?=\s+["'“‘(\[]?(?P<next>\w)))"""
 )
 _ABBREVIATION = re.compile(
   r"(?:^|[\s(.])(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Lt|Col|Rev|No|Nos|Vol|Fig|Figs|Eq|Ref"
@@ -19,11 +21,7 @@ _ABBREVIATION = re.compile(
 )
 
 
-def split_sentences(text: str) -> Iterator[tuple[int, int]]:
-  """Each sentence's character range. A line break always ends a sentence.
-
-  The space between two sentences goes to the second, since byte-level vocabularies spell it there.
-  """
+def _sentences(text: str) -> Iterator[tuple[int, int]]:
   for line in _LINE.finditer(text):
     start, stop = line.start(), line.start() + len(line[0].rstrip())
     for ending in _ENDING.finditer(text, start, stop):
@@ -41,8 +39,22 @@ def split_sentences(text: str) -> Iterator[tuple[int, int]]:
       yield start, stop
 
 
-def jieba_word_ends(sentence: str) -> Int[np.ndarray, "W"]:
+def split_sentences(text: str) -> Iterator[tuple[int, int]]:
+  """Each sentence's character range. A line break always ends a sentence.
+
+  The space between two sentences goes to the second, since byte-level vocabularies spell it there.
+  """
+  for start, stop in _sentences(text):
+    while stop - start > _LONGEST_SENTENCE:
+      space = text.rfind(" ", start + 1, start + _LONGEST_SENTENCE)
+      cut = space if space > 0 else start + _LONGEST_SENTENCE
+      yield start, cut
+      start = cut
+    yield start, stop
+
+
+def jieba_word_ends(text: str) -> Int[np.ndarray, "W"]:
   """The character offset at which each word ends, in jieba's default mode."""
   import rjieba  # Loads its dictionary, which English text never needs.
 
-  return np.cumsum([len(word) for word in rjieba.cut(sentence)])
+  return np.cumsum(np.fromiter(map(len, rjieba.cut(text)), np.int64))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ class Strings:
 
   utf8: UInt8[np.ndarray, "bytes"]
   bounds: Int[np.ndarray, "N+1"]
+
+  @classmethod
+  def of(cls, strings: Iterable[str]) -> "Strings":
+    encoded = [string.encode() for string in strings]
+    return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]))
 
   def __len__(self) -> int:
     return len(self.bounds) - 1
@@ -87,6 +93,13 @@ class Corpus:
   def token_bounds(self) -> Int[np.ndarray, "N+1"]:
     """Each document's range of tokens."""
     return self.sentence_bounds[self.document_bounds]
+
+  @functools.cached_property
+  def in_degrees(self) -> Int[np.ndarray, "N"]:
+    """How many documents of the whole corpus link to each."""
+    degrees = np.zeros(self.num_documents, np.int64)
+    np.add.at(degrees, self.links, 1)  # Unlike bincount, it makes no 64-bit copy of the links.
+    return degrees
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer:

@@ -1,34 +1,36 @@
 """Writes the corpus store, a batch of documents at a time."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt64
 from numpy.typing import ArrayLike, DTypeLike
 
 from plmx import files
 from plmx.data import corpus
 from plmx.data.tokenizer import Tokenizer
-from plmx.errors import Error
+
+_NONE = np.zeros(0, np.int64)
 
 
-class TokenMention(NamedTuple):
-  start: int
-  stop: int
-  entity: str
+class TokenizedDocuments(NamedTuple):
+  """N documents, end to end. Each `*_counts` says how many items each has."""
 
-
-class TokenizedDocument(NamedTuple):
-  id: str
-  title: str
   tokens: Int[np.ndarray, "T"]
   word_starts: Bool[np.ndarray, "T"]
   sentence_lengths: Int[np.ndarray, "S"]
-  links: Sequence[str]
-  mentions: Sequence[TokenMention]
+  sentence_counts: Int[np.ndarray, "N"]
+  id_hashes: UInt64[np.ndarray, "N"]
+  ids: corpus.Strings
+  titles: corpus.Strings
+  link_counts: Int[np.ndarray, "N"]
+  links: Int[np.ndarray, "E"] = _NONE  # Numbers in the whole corpus.
+  mention_starts: Int[np.ndarray, "M"] = _NONE  # In `tokens`.
+  mention_stops: Int[np.ndarray, "M"] = _NONE
+  mention_entities: Int[np.ndarray, "M"] = _NONE
 
 
 class _Column:
@@ -37,8 +39,10 @@ class _Column:
   def __init__(self, path: Path, dtype: DTypeLike) -> None:
     self.path, self.dtype, self.length = path, np.dtype(dtype), 0
     self._last, self._digest = 0, hashlib.sha256()
-    path.touch()
+    path.write_bytes(b"")
     self._write_header()
+    if path.stem.endswith("_bounds"):
+      self.append([0])
 
   def _write_header(self) -> None:
     with open(self.path, "r+b") as file:
@@ -46,19 +50,16 @@ class _Column:
       np.lib.format.write_array_header_1_0(file, header)
 
   def append(self, values: ArrayLike) -> None:
-    array = np.asarray(values, self.dtype)
+    array = np.ascontiguousarray(values, self.dtype)
     with open(self.path, "ab") as file:
-      file.write(array.tobytes())
-    self._digest.update(array.tobytes())
+      file.write(array.data)
+    self._digest.update(array.data)
     self.length += len(array)
 
-  def append_bounds(self, lengths: ArrayLike) -> None:
-    """Adds the ends of items of these lengths, after a leading 0."""
-    ends = self._last + np.cumsum(
-      [*([] if self.length else [0]), *np.asarray(lengths)], dtype=np.int64
-    )
-    self.append(ends)
-    self._last = int(ends[-1]) if len(ends) else self._last
+  def append_bounds(self, lengths: Int[np.ndarray, "N"]) -> None:
+    """Adds the ends of items of these lengths."""
+    self.append(self._last + np.cumsum(lengths, dtype=np.int64))
+    self._last += int(lengths.sum())
 
   def finish(self) -> dict[str, Any]:
     self._write_header()
@@ -71,79 +72,49 @@ class CorpusWriter:
     dtypes = {
       "tokens": "<u2" if tokenizer.vocab_size <= 2**16 else "<i4",
       "word_starts": "?",
-      **dict.fromkeys(("id_hashes", "link_hashes"), "<u8"),
+      "id_hashes": "<u8",
       **dict.fromkeys(("links", "mention_entities"), "<i4"),
       **dict.fromkeys(("ids", "titles", "entities"), "u1"),
       **dict.fromkeys(("ids_bounds", "titles_bounds", "entities_bounds"), "<i8"),
       **dict.fromkeys(("sentence_bounds", "document_bounds", "link_bounds"), "<i8"),
-      **dict.fromkeys(("link_hash_bounds", "mention_starts", "mention_stops"), "<i8"),
+      **dict.fromkeys(("mention_starts", "mention_stops"), "<i8"),
     }
     self._columns = {name: _Column(folder / f"{name}.npy", dtype) for name, dtype in dtypes.items()}
-    self._entities: dict[str, int] = {}
+    self._unknown_id, self._num_unknown = tokenizer.find_special("unk"), 0
 
-  def _append_strings(self, name: str, strings: Sequence[str]) -> None:
-    encoded = [string.encode() for string in strings]
-    self._columns[name].append(np.frombuffer(b"".join(encoded), np.uint8))
-    self._columns[f"{name}_bounds"].append_bounds([len(item) for item in encoded])
+  def _append_strings(self, name: str, strings: corpus.Strings) -> None:
+    self._columns[name].append(strings.utf8)
+    self._columns[f"{name}_bounds"].append_bounds(np.diff(strings.bounds))
 
-  def add(self, documents: Sequence[TokenizedDocument]) -> None:
-    if not documents:
-      return
+  def add_entities(self, names: corpus.Strings) -> None:
+    self._append_strings("entities", names)
+
+  def add(self, documents: TokenizedDocuments) -> None:
     columns = self._columns
-    offsets = columns["tokens"].length + np.cumsum([0, *(len(d.tokens) for d in documents)])
-    mentions = [(at, m) for at, d in zip(offsets, documents, strict=False) for m in d.mentions]
-    columns["mention_starts"].append([at + m.start for at, m in mentions])
-    columns["mention_stops"].append([at + m.stop for at, m in mentions])
-    columns["mention_entities"].append(
-      [self._entities.setdefault(m.entity, len(self._entities)) for _, m in mentions]
-    )
-    columns["tokens"].append(np.concatenate([d.tokens for d in documents]))
-    columns["word_starts"].append(np.concatenate([d.word_starts for d in documents]))
-    columns["sentence_bounds"].append_bounds(
-      np.concatenate([d.sentence_lengths for d in documents])
-    )
-    columns["document_bounds"].append_bounds([len(d.sentence_lengths) for d in documents])
-    columns["id_hashes"].append([corpus.hash_id(d.id) for d in documents])
-    columns["link_hashes"].append([corpus.hash_id(link) for d in documents for link in d.links])
-    columns["link_hash_bounds"].append_bounds([len(d.links) for d in documents])
-    self._append_strings("ids", [d.id for d in documents])
-    self._append_strings("titles", [d.title for d in documents])
-
-  def _read(self, name: str) -> np.ndarray:
-    self._columns[name].finish()
-    return np.load(self._columns[name].path)
-
-  def _resolve_links(self) -> int:
-    """Turns the ids linked to into document numbers, and returns how many lead nowhere."""
-    hashes, targets, bounds = map(self._read, ("id_hashes", "link_hashes", "link_hash_bounds"))
-    order = np.argsort(hashes, kind="stable")
-    repeated = order[1:][np.diff(hashes[order]) == 0]
-    if len(targets) and len(repeated):
-      name = corpus.Strings(self._read("ids"), self._read("ids_bounds"))[repeated[0]]
-      raise Error(
-        f"Several documents have the id {name!r}, so links to it are ambiguous. Make ids unique."
-      )
-    documents = order[np.minimum(np.searchsorted(hashes[order], targets), len(order) - 1)]
-    found = hashes[documents] == targets
-    self._columns["links"].append(documents[found])
-    self._columns["link_bounds"].append(np.concatenate([[0], np.cumsum(found)])[bounds])
-    for name in ("link_hashes", "link_hash_bounds"):
-      self._columns.pop(name).path.unlink()
-    return int((~found).sum())
+    for name in ("mention_starts", "mention_stops"):
+      columns[name].append(columns["tokens"].length + getattr(documents, name))
+    for name in ("tokens", "word_starts", "id_hashes", "links", "mention_entities"):
+      columns[name].append(getattr(documents, name))
+    columns["sentence_bounds"].append_bounds(documents.sentence_lengths)
+    columns["document_bounds"].append_bounds(documents.sentence_counts)
+    columns["link_bounds"].append_bounds(documents.link_counts)
+    self._append_strings("ids", documents.ids)
+    self._append_strings("titles", documents.titles)
+    if self._unknown_id is not None:
+      self._num_unknown += int(np.count_nonzero(documents.tokens == self._unknown_id))
 
   def finish(self, notes: Mapping[str, Any]) -> dict[str, Any]:
     """Writes the manifest and returns its summary: the counts, then the caller's `notes`."""
-    dangling = self._resolve_links()
-    self._append_strings("entities", list(self._entities))
     columns, tokenizer = self._columns, self._tokenizer
     summary = {
       "documents": columns["id_hashes"].length,
       "sentences": columns["sentence_bounds"].length - 1,
       "tokens": columns["tokens"].length,
       "links": columns["links"].length,
-      "dangling_links": dangling,
       "mentions": columns["mention_starts"].length,
+      "entities": columns["entities_bounds"].length - 1,
       "vocab_size": tokenizer.vocab_size,
+      "unknown_rate": self._num_unknown / columns["tokens"].length,
       **notes,
     }
     tokenizer.save(self._folder)
@@ -156,3 +127,20 @@ class CorpusWriter:
     }
     files.write_json(self._folder / corpus.MANIFEST, manifest)
     return summary
+
+
+def replace_links(
+  draft: Path, links: Int[np.ndarray, "E"], counts: Int[np.ndarray, "N"]
+) -> dict[str, Any]:
+  """Gives a corpus that is not yet in use another graph, and returns its new summary."""
+  manifest = files.read_json(draft / corpus.MANIFEST)
+  targets, bounds = _Column(draft / "links.npy", "<i4"), _Column(draft / "link_bounds.npy", "<i8")
+  targets.append(links)
+  bounds.append_bounds(counts)
+  manifest["columns"] |= {"links": targets.finish(), "link_bounds": bounds.finish()}
+  summary = manifest["summary"]
+  if summary["links"]:
+    summary["dropped"]["links_of_the_source"] = summary["links"]
+  summary["links"] = len(links)
+  files.write_json(draft / corpus.MANIFEST, manifest)
+  return summary

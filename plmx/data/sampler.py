@@ -9,9 +9,9 @@ from jaxtyping import Bool, Int
 from plmx.data.chunks import Documents
 from plmx.data.layout import Rows
 from plmx.data.masking import Candidates, Masking
+from plmx.data.masking.checked import checked_choice
 from plmx.data.pairs import PairScheme
 from plmx.data.random import RowRandom, shuffled
-from plmx.errors import Error
 
 _MASKED, _RANDOM = 0.8, 0.1  # Shares of the chosen tokens. The rest are predicted unchanged.
 
@@ -75,18 +75,7 @@ class Sampler:
     candidates = Candidates(
       rows.ids, allowed, word_starts & allowed, budget, rows.sources, self._corpus
     )
-    chosen = np.asarray(recipe.masking(candidates, random))
-    if chosen.shape != allowed.shape or chosen.dtype != bool or (chosen & ~allowed).any():
-      raise Error(
-        f"data.masking must return booleans of shape {allowed.shape} that are true only where "
-        f"`allowed` is, but gave {chosen.dtype} of shape {chosen.shape}."
-      )
-    if chosen.sum(1).max() > recipe.num_predictions:
-      raise Error(
-        f"data.masking chose {chosen.sum(1).max()} tokens of a row, but there is room for "
-        f"{recipe.num_predictions}. Keep to `budget`, or raise data.max_predictions."
-      )
-    return chosen
+    return checked_choice(recipe.masking, candidates, random, recipe.num_predictions)
 
   def _corrupt(
     self, ids: Int[np.ndarray, "B L"], chosen: Bool[np.ndarray, "B L"], random: RowRandom

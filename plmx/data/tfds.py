@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +125,7 @@ class Dataset:
       )
     return self.splits[split]
 
-  def decode(self, payload: bytes) -> dict[str, Any]:
+  def decode(self, payload: bytes, only: Container[str] | None = None) -> dict[str, Any]:
     """A record's values, with text as `str`. Raises ValueError if it is damaged."""
     from google.protobuf.message import DecodeError
 
@@ -134,7 +134,7 @@ class Dataset:
     except DecodeError:
       raise ValueError("it is not a tf.train.Example") from None
     record = {}
-    for entry in entries:
+    for entry in (e for e in entries if only is None or e.key in only):
       lists = entry.value
       values = [
         *(b.decode() for b in lists.bytes.value),

@@ -100,6 +100,19 @@ class Tokenizer:
     """With no special tokens: none is added, and a literal `[MASK]` in a text is just text."""
     return self._literal_backend.encode_batch(texts, add_special_tokens=False)
 
+  @functools.cached_property
+  def splits_at_spaces(self) -> bool:
+    """Whether a text's ids are those of its words in turn, each with the space before it."""
+    stored = json.loads(self.backend.to_str())
+    whole = " ".join(_PROBE.split())
+    together, *apart = self.encode_plain([whole, *whole.replace(" ", "\0 ").split("\0")])
+    return (
+      len(set(together.word_ids)) > 1
+      and together.ids == [i for encoding in apart for i in encoding.ids]
+      and not any(" " in token["content"] or token["rstrip"] for token in stored["added_tokens"])
+      and '"Split"' not in json.dumps(stored["pre_tokenizer"])  # Its pattern could be anything.
+    )
+
   def pieces(self, ids: Sequence[int] | Int[np.ndarray, "N"]) -> list[str]:
     return [self.backend.id_to_token(int(i)) or f"<{i}>" for i in ids]
 

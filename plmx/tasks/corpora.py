@@ -1,37 +1,53 @@
 """From the `data.*` settings to the documents that a task trains and evaluates on."""
 
-from collections.abc import Mapping
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from plmx import log
 from plmx.data.chunks import Documents
+from plmx.data.corpus import Corpus
+from plmx.data.mixture import Mixture, Stream
 from plmx.data.sampler import Recipe, Sampler
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines.cache import open_corpus
+from plmx.data_pipelines.cache import open_corpus, shared_tokenizer
 from plmx.errors import Error
 
 EVAL_SEED = 0  # Not the run's seed, so that any two runs are scored on the same masks.
+_SEEDS_APART = 1 << 40  # Between the corpora of a mixture, so that they share no masks or dropout.
 _RULE = "=" * 79
 
 
-def _open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents, Documents]:
-  """The training documents and the held-out ones."""
-  data = config.data
-  if data.path is None:
-    log.info(
-      f"{_RULE}\nUSING THE BUILT-IN SAMPLE: Python's docstrings and some model-written Chinese.\n"
-      f"It shows that plmx runs, but is far too small to train a useful model.\n"
-      f"For your own text, add --config.data.path=FILES\n{_RULE}"
+def _paths(setting: Any) -> list[Any]:
+  """A list, or names with commas between them. A path that exists is never split."""
+  if isinstance(setting, str) and "," in setting and not os.path.exists(setting):
+    setting = [name.strip() for name in setting.split(",") if name.strip()]
+  if setting in ([], ()):
+    raise Error("data.path or data.eval_path is an empty list. Name a corpus, or unset it.")
+  return list(setting) if isinstance(setting, list | tuple) else [setting]
+
+
+def _check_weights(weights: Sequence[Any] | None, paths: Sequence[Any]) -> None:
+  if weights is not None and (
+    len(weights) != len(paths)
+    or not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights)
+  ):
+    raise Error(
+      f"data.weights is {tuple(weights)}, but data.path names {len(paths)} "
+      f"{'corpus' if len(paths) == 1 else 'corpora'}. Give a number above 0 for each, or unset it."
     )
-  corpus = open_corpus(data.path, tokenizer, config.model.vocab_size, data.tokenizer_kind)
-  if data.eval_path is not None:
-    other = open_corpus(data.eval_path, corpus.tokenizer)
-    return Documents(corpus, np.arange(corpus.num_documents)), Documents(
-      other, np.arange(other.num_documents)
-    )
-  train, held_out = corpus.split(data.eval_fraction)
+
+
+def _whole(corpus: Corpus) -> Documents:
+  return Documents(corpus, np.arange(corpus.num_documents))
+
+
+def _split(corpus: Corpus, fraction: float) -> tuple[Documents, Documents]:
+  train, held_out = corpus.split(fraction)
   if not len(train):
     raise Error(
       f"{corpus.name} has too few documents: {corpus.num_documents}, which leaves none to train on "
@@ -41,20 +57,63 @@ def _open_documents(config: Any, tokenizer: Tokenizer | None) -> tuple[Documents
   return Documents(corpus, train), Documents(corpus, held_out)
 
 
+def _shares(weights: Sequence[float] | None, corpora: Sequence[Corpus]) -> tuple[float, ...]:
+  weights = weights or [len(corpus.tokens) for corpus in corpora]
+  return tuple(weight / sum(weights) for weight in weights)
+
+
+def _stream(
+  parts: Sequence[Documents], shares: Sequence[float], recipe: Recipe, seed: int
+) -> Stream:
+  samplers = [Sampler(part, recipe, seed + n * _SEEDS_APART) for n, part in enumerate(parts)]
+  return samplers[0] if len(samplers) == 1 else Mixture(samplers, shares)
+
+
+def _fingerprint(parts: Sequence[Documents]) -> str:
+  each = [part.corpus.fingerprint for part in parts]
+  return each[0] if len(each) == 1 else hashlib.sha256(" ".join(each).encode()).hexdigest()
+
+
 class Corpora:
-  """A run's text. `train`, `held_out` and `weights` have an entry for each corpus."""
+  """A run's text. `train` and `weights` have an entry for each corpus, and the weights sum to 1.
+
+  So have `held_out` and `held_out_weights`, for the same corpora or those of `data.eval_path`.
+  """
 
   def __init__(self, config: Any, tokenizer: Tokenizer | None) -> None:
-    train, held_out = _open_documents(config, tokenizer)
-    self.train, self.held_out, self.weights = (train,), (held_out,), (1.0,)
-    self.tokenizer = train.corpus.tokenizer
+    data, paths = config.data, _paths(config.data.path)
+    _check_weights(data.weights, paths)
+    if data.path is None:
+      log.info(
+        f"{_RULE}\nUSING THE BUILT-IN SAMPLE: Python's docstrings and some model-written Chinese.\n"
+        f"It shows that plmx runs, but is far too small to train a useful model.\n"
+        f"For your own text, add --config.data.path=FILES\n{_RULE}"
+      )
+    if_trained = config.model.vocab_size, data.tokenizer_kind
+    if tokenizer is None and len(paths) > 1:
+      tokenizer = shared_tokenizer(paths, *if_trained)
+    corpora = [open_corpus(path, tokenizer, *if_trained) for path in paths]
+    self.tokenizer = corpora[0].tokenizer
+    self.weights = self.held_out_weights = _shares(data.weights, corpora)
+    if data.eval_path is None:
+      self.train, self.held_out = zip(
+        *(_split(c, data.eval_fraction) for c in corpora), strict=True
+      )
+    else:
+      others = [open_corpus(path, self.tokenizer) for path in _paths(data.eval_path)]
+      self.train, self.held_out = tuple(map(_whole, corpora)), tuple(map(_whole, others))
+      if len(others) != len(corpora):
+        self.held_out_weights = _shares(None, others)
+    if len(corpora) > 1:
+      parts = (f"{w:.1%} {corpus.name}" for w, corpus in zip(self.weights, corpora, strict=True))
+      log.info(f"Mixing rows: {', '.join(parts)}.")
 
-  def samplers(self, recipe: Recipe, seed: int) -> tuple[Sampler, Sampler]:
+  def samplers(self, recipe: Recipe, seed: int) -> tuple[Stream, Stream]:
     """For training and for evaluation."""
-    return Sampler(self.train[0], recipe, seed), Sampler(self.held_out[0], recipe, EVAL_SEED)
+    return (
+      _stream(self.train, self.weights, recipe, seed),
+      _stream(self.held_out, self.held_out_weights, recipe, EVAL_SEED),
+    )
 
   def fingerprints(self) -> Mapping[str, str]:
-    return {
-      "data.path": self.train[0].corpus.fingerprint,
-      "data.eval_path": self.held_out[0].corpus.fingerprint,
-    }
+    return {"data.path": _fingerprint(self.train), "data.eval_path": _fingerprint(self.held_out)}

@@ -12,8 +12,7 @@ from plmx.data.corpus import Corpus
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.data_pipelines import sample
 from plmx.data_pipelines.cache import open_corpus
-from plmx.data_pipelines.documents import Document
-from plmx.data_pipelines.encoding import tokenize_document
+from plmx.data_pipelines.encoding import encode
 from plmx.data_pipelines.prepare import prepare
 from plmx.data_pipelines.segmentation import split_sentences
 from tests import support
@@ -54,7 +53,7 @@ def test_sentences_are_split_and_nothing_is_lost(text, sentences):
 def test_chinese_words_are_jiebas_and_change_no_id():
   tokenizer = load_tokenizer(support.hub_model("google-bert/bert-base-chinese"))
   text = "我喜欢自然语言处理和iphone手机"
-  document = tokenize_document(Document("", text), tokenizer)
+  document = encode([text], tokenizer)
   assert document.word_starts.astype(int).tolist() == [1, 1, 0, 1, 0, 0, 0, 1, 0, 1, 1, 1, 0]
   assert document.tokens.tolist() == tokenizer.backend.encode(text).ids[1:-1]
 

@@ -1,38 +1,71 @@
 """Tokenize raw text once, into a corpus that every method and length can train on."""
 
 import argparse
+import os
 from typing import Any
 
 from plmx.cli.common import positive
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
-    "inputs", nargs="+", metavar="INPUT", help="files, folders or globs of plain text or JSON Lines"
+    "inputs",
+    nargs="+",
+    metavar="INPUT",
+    help="files, folders, globs or tfds://NAME: plain text, JSON Lines, CSV, TSV, Parquet, "
+    "Wikipedia dumps, WikiExtractor's output, PubMed XML or JATS",
   )
   parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
-  parser.add_argument(
-    "--tokenizer", help="a vocabulary file, a folder or a Hugging Face id (default: train one)"
-  )
-  parser.add_argument(
-    "--workers", type=positive, default=1, metavar="N", help="processes (default: 1)"
-  )
   parser.add_argument(
     "--documents",
     choices=("auto", "file", "block", "line"),
     default="auto",
     help="what one document of plain text is; a block ends at a blank line",
   )
+  parser.add_argument(
+    "--text_column", default="text", metavar="NAME", help="in tables and records (default: text)"
+  )
+  parser.add_argument("--encoding", metavar="NAME", help="such as big5 (default: work it out)")
+  parser.add_argument(
+    "--skip_bad", action="store_true", help="count bad records and files, instead of stopping"
+  )
+
+
+def input_options(arguments: argparse.Namespace) -> dict[str, Any]:
+  names = "inputs", "output", "documents", "text_column", "encoding", "skip_bad"
+  return {name: getattr(arguments, name) for name in names}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+  add_input_arguments(parser)
+  parser.add_argument(
+    "--tokenizer", help="a vocabulary file, a folder or a Hugging Face id (default: train one)"
+  )
+  parser.add_argument(
+    "--tfidf_links",
+    type=positive,
+    metavar="K",
+    help="link each document to the K most like it, in place of the source's links",
+  )
+  where = parser.add_mutually_exclusive_group()
+  where.add_argument("--workers", type=positive, metavar="N", help="default: one for each core")
+  where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
+
+
+def _cores() -> int:
+  return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run(arguments: argparse.Namespace) -> Any:
   from plmx.data.tokenizer_files import load_tokenizer
+  from plmx.data_pipelines import executors
   from plmx.data_pipelines.prepare import prepare
 
+  executors.use_one_core()
   return prepare(
-    arguments.inputs,
-    arguments.output,
+    **input_options(arguments),
     tokenizer=load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None,
-    workers=arguments.workers,
-    documents=arguments.documents,
+    tfidf_links=arguments.tfidf_links,
+    workers=arguments.workers or _cores(),
+    scheduler=arguments.scheduler,
   )

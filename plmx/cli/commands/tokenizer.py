@@ -3,19 +3,29 @@
 import argparse
 from typing import Any
 
+from plmx.cli.commands import prepare
 from plmx.cli.common import positive
+
+_OPTIONS = "kind", "vocab_size", "lowercase", "strip_accents", "seed", "sample_characters"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-  parser.add_argument("inputs", nargs="+", metavar="INPUT")
-  parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
-  parser.add_argument("--kind", choices=("wordpiece", "bpe", "unigram"), default="wordpiece")
-  parser.add_argument("--vocab_size", type=positive, default=30_000, metavar="N")
+  prepare.add_input_arguments(parser)
+  parser.add_argument("--kind", choices=("wordpiece", "bpe", "unigram"), help="default: wordpiece")
+  parser.add_argument(
+    "--vocab_size", type=positive, metavar="N", help="the most pieces (default: 30000)"
+  )
+  switch = argparse.BooleanOptionalAction
+  parser.add_argument("--lowercase", action=switch, help="default: only for wordpiece")
+  parser.add_argument("--strip_accents", action=switch, help="default: only for unigram")
+  parser.add_argument("--seed", type=int, metavar="N", help="chooses the sample (default: 0)")
+  parser.add_argument(
+    "--sample_characters", type=positive, metavar="N", help="the most text used (default: 30000000)"
+  )
 
 
 def run(arguments: argparse.Namespace) -> Any:
   from plmx.data_pipelines.prepare import train_tokenizer
 
-  return train_tokenizer(
-    arguments.inputs, arguments.output, kind=arguments.kind, vocab_size=arguments.vocab_size
-  )
+  given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+  return train_tokenizer(**prepare.input_options(arguments), **given)

@@ -7,8 +7,11 @@ SETTINGS = {
     object,
     None,
     "A prepared corpus, or raw files, which are prepared on first use and cached. "
-    "Unset: the built-in sample.",
+    "Several, with commas between them, are mixed. Unset: the built-in sample.",
     may_change=True,
+  ),
+  "data.weights": Setting(
+    tuple, None, "Each mixed corpus's share of the rows. Unset: in proportion to its tokens."
   ),
   "data.eval_path": Setting(
     object, None, "The data to evaluate on. Unset: held-out documents.", may_change=True

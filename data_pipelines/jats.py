@@ -1,0 +1,54 @@
+"""PubMed Central's full texts: the abstract and the body, a paragraph a line."""
+
+import re
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from plmx.data_pipelines import pubmed, xml_records
+from plmx.data_pipelines.blocks import Block, Source
+from plmx.data_pipelines.documents import Document, Record, content_id
+
+ROOTS = ("article", "pmc-articleset")
+_NOT_PROSE = {
+  *("fig", "fig-group", "table-wrap", "table-wrap-group", "table", "supplementary-material"),
+  *("disp-formula", "tex-math", "graphic", "media", "fn", "label", "title", "ref-list"),
+}
+_CITATION = "\x01"  # XML cannot hold this character.
+_CITATIONS = re.compile(r" ?(?:[\[(] ?\x01[\x01,;–−\- ]*[\])]|\x01(?:[,;–−\- ]*\x01)*)")
+_NUMBERS = re.compile(r"[\d\[\](),–−\- ]*")
+
+
+def _prose(element: Element, in_paragraph: bool) -> Iterator[str]:
+  """Paragraphs may nest, as in a list. Each starts a line."""
+  if element.tag in _NOT_PROSE:
+    yield " "
+  elif element.get("ref-type") == "bibr" and _NUMBERS.fullmatch(xml_records.text_of(element)):
+    yield _CITATION
+  else:
+    edge = "\n" * (element.tag == "p")
+    is_inside = in_paragraph or bool(edge)
+    yield edge + (element.text or "").replace("\n", " ") * is_inside
+    for child in element:
+      yield from _prose(child, is_inside)
+      yield (child.tail or "").replace("\n", " ") * is_inside
+    yield edge
+
+
+def _convert(article: Element, _: None) -> Iterator[Record]:
+  for element in article.iter():  # Some services put every tag in a namespace.
+    element.tag = element.tag.rpartition("}")[2]
+  parts = [*article.iterfind("front/article-meta/abstract"), *article.iterfind("body")]
+  lines = "".join(piece for part in parts for piece in _prose(part, False)).split("\n")
+  text = "\n".join(filter(None, (_CITATIONS.sub("", " ".join(n.split())).strip() for n in lines)))
+  own = pubmed.ids_of(article.iterfind("front/article-meta/article-id[@pub-id-type='pmid']"))
+  yield Document(
+    id=own[0] if own else content_id(text),
+    text=text,
+    title=xml_records.text_of(article.find("front/article-meta/title-group/article-title")),
+    links=pubmed.ids_of(article.iterfind(".//ref//pub-id[@pub-id-type='pmid']")),
+    series=pubmed.SERIES if own and text else "",  # An empty one must not displace its abstract.
+  )
+
+
+def read(source: Source) -> Iterator[Block]:
+  return xml_records.read(source, source.head()[0], ["article"], _convert)

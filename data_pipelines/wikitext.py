@@ -1,0 +1,151 @@
+"""From wikitext to paragraphs of prose.
+
+A few passes of regular expressions, since a full parse is many times slower and leaves malformed
+markup in the text. A paragraph that still holds markup at the end is left out.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from plmx.data_pipelines import wiki_prose
+from plmx.data_pipelines.segmentation import HAN
+
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.S)
+_ELEMENT = re.compile(
+  r"<(ref|references|nowiki|math|chem|ce|gallery|imagemap|timeline|source|syntaxhighlight|pre|score"
+  r"|hiero|graph|mapframe|maplink|includeonly|templatedata|inputbox|categorytree|table|ol|ul|dl)"
+  r"(?:\s[^<>]*?)?(?:/\s*>|>(.*?)</\1\s*>)",
+  re.S | re.I,
+)
+_SIMPLE_FORMULA = re.compile(r"[\w +\-=/.,()]*")
+_BRACES, _BRACKETS = re.compile(r"(\{\{|\}\})"), re.compile(r"(\[\[|\]\](?:[a-zß-öø-žά-ώа-џ]+)?)")
+_ARGUMENT = re.compile(r"\|((?:\[\[.*?\]\]|-\{.*?\}-|[^|])*)", re.S)
+_NAMED = re.compile(r"\s*([\w -]+?)\s*=(.*)", re.S)
+_WEB_LINK = re.compile(r"\[(?:[a-z]+:)?//[^\s\]]*\s*((?:\[\[[^\]]*\]\]|[^\]\n])*+)\]")
+_MEDIA = re.compile(r"\.(jpe?g|png|svg|gif|tiff?|og[gva]|webm|webp|wav|mid|pdf|djvu)\s*$", re.I)
+_OTHER_WIKI = re.compile(
+  r"[a-z]{1,3}(-[a-z-]+)?|simple|(?i:wikt|wiki[a-z]+|wiktionary|commons|doi)"
+)
+_EMPHASIS = re.compile(r"'('+)")
+_SWITCH = re.compile(r"__[^\W_]+(?:_[^\W_]+)*__")
+_LEFT_OVER = re.compile(r"\[\[|\]\]|\{\{|\}\}|\{\||\|\}|-\{|\}-|</?ref\b|<!--|-->|==|\|\|")
+_HAS_A_WORD = re.compile(r"(?:^|\x03)[^\x01]*?\w")  # Outside any anchor.
+
+# Templates are not expanded, but these only wrap words of the sentence around them.
+_SHOW_FIRST = re.compile(
+  r"lang-[a-z-]+|(link|tsl)-[a-z]+|le|ill|nihongo|nowrap|nobr|small|smaller|big|em|sc|smallcaps|abbr"
+  r"|ipa|val|math|mvar|var|sub|sup|angbr|vr|keypress|flag|flagcountry|formatnum"
+)
+_SHOW_LAST = re.compile(r"lang|langx|transl|transliteration|tsl")
+_SPELL_OUT = {
+  "ndash": "–",
+  "mdash": "—",
+  "snd": " – ",
+  "spaced ndash": " – ",
+  "nbsp": " ",
+  "'s": "'s",
+}
+_RANGE_WORDS = {"-", "–", "to", "and", "or", "by", "x", "×", "to(-)", "and(-)", "+/-"}
+
+
+class Site(NamedTuple):
+  """What a dump says of its wiki. Namespaces are in lower case."""
+
+  series: str
+  capitalise: bool  # Whether a title's first letter is always a capital.
+  namespaces: list[str]
+  hidden: list[str]  # Those whose links show no text: files and categories.
+
+
+def _inside_out(text: str, marks: re.Pattern[str], render: Callable[[str, str], str]) -> str:
+  """Replaces nested pairs with `render(inside, closing mark)`. An unpaired mark stays."""
+  pieces = marks.split(text)
+  done, open_at = [pieces[0]], []
+  for mark, after in zip(pieces[1::2], pieces[2::2], strict=True):
+    if mark[0] in "{[":
+      open_at.append(len(done))
+    elif open_at:
+      start = open_at.pop()
+      mark = render("".join(done[start + 1 :]), mark)
+      del done[start:]
+    done += (mark, after)
+  return "".join(done)
+
+
+def _element(found: re.Match[str]) -> str:
+  tag, inside = found[1].lower(), found[2] or ""
+  if tag == "nowiki":
+    return "".join(c if c.isalnum() or c in "&#; " else f"&#{ord(c)};" for c in inside)
+  return inside if tag == "math" and _SIMPLE_FORMULA.fullmatch(inside) else ""
+
+
+def _template(inside: str, _: str) -> str:
+  inside = inside.replace("formatnum:", "formatnum|", 1)
+  name = inside.partition("|")[0].strip().lower()
+  is_last = _SHOW_LAST.fullmatch(name)
+  if not (is_last or name in ("convert", "cvt", "chem", "as of") or _SHOW_FIRST.fullmatch(name)):
+    return _SPELL_OUT.get(name, "")
+  arguments = [(text, _NAMED.fullmatch(text)) for text in _ARGUMENT.findall(inside)]
+  words = [n[2] if n else text for text, n in arguments if not n or n[1].isdecimal()] or [""]
+  if name in ("convert", "cvt"):
+    is_range = len(words) > 3 and words[1].strip() in _RANGE_WORDS
+    return " ".join(words[: 4 if is_range else 2]).replace("(-)", "")
+  if name == "chem":
+    return "".join(words)
+  return f"As of {words[0]}" if name == "as of" else words[-1 if is_last else 0].strip()
+
+
+def _link(inside: str, trail: str, anchors: wiki_prose.Anchors, site: Site) -> str:
+  target, has_label, label = inside.partition("|")
+  is_shown, target = target.lstrip().startswith(":"), target.strip().lstrip(":")
+  prefix, has_prefix, _ = target.partition(":")
+  label = label or target
+  if has_prefix:
+    namespace = prefix.strip().replace("_", " ").lower()
+    if not is_shown and (namespace in site.hidden or _MEDIA.search(target)):
+      return trail
+    if namespace in site.namespaces or _OTHER_WIKI.fullmatch(prefix):
+      return label + trail if has_label or is_shown else trail
+  name = wiki_prose.target_id(target, site.capitalise)
+  if HAN.match(label[-1:]):  # Letters after a link belong to it, but not in Chinese.
+    return anchors.mark(name, label) + trail
+  return anchors.mark(name, label + trail)
+
+
+def _without_tables(text: str) -> Iterator[str]:
+  depth = 0
+  for line in text.split("\n"):
+    start = line.lstrip(": ")[:2]
+    if start == "==":  # A template may have closed the table.
+      depth = 0
+    depth += start == "{|"
+    yield "" if depth else line
+    depth -= depth > 0 and start == "|}"
+
+
+def _paragraphs(text: str) -> Iterator[str]:
+  """Runs of lines that are not headings, list items or stray table rows."""
+  lines: list[str] = []
+  for line in [*text.split("\n"), ""]:
+    if line.strip() and not line.lstrip().startswith((*"=*#:;|!", "----")):
+      lines.append(line)
+    elif lines:
+      yield " ".join(lines)
+      lines = []
+
+
+def _emphasis(found: re.Match[str]) -> str:
+  return "'" if len(found[1]) == 3 else ""  # Of four, the first is an apostrophe.
+
+
+def clean(text: str, anchors: wiki_prose.Anchors, site: Site) -> tuple[list[str], int]:
+  """The paragraphs with their anchors marked, and how many were left out as broken."""
+  text = _ELEMENT.sub(_element, _COMMENT.sub("", text))
+  text = "\n".join(_without_tables(_inside_out(text, _BRACES, _template)))
+  text = _WEB_LINK.sub(r"\1", wiki_prose.choose_variants(text))
+  text = _SWITCH.sub("", _EMPHASIS.sub(_emphasis, wiki_prose.without_tags(text)))
+  text = _inside_out(text, _BRACKETS, lambda inside, mark: _link(inside, mark[2:], anchors, site))
+  prose = [p for p in map(wiki_prose.tidy, _paragraphs(text)) if _HAS_A_WORD.search(p)]
+  kept = [paragraph for paragraph in prose if not _LEFT_OVER.search(paragraph)]
+  return kept, len(prose) - len(kept)

@@ -1,0 +1,49 @@
+"""The hidden folder beside an output, where finished shards wait and outlive a kill."""
+
+import contextlib
+import errno
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from plmx import files, log
+from plmx.errors import Error
+
+
+def store(path: Path, content: bytes) -> None:
+  draft = path.with_suffix(".partial")
+  draft.write_bytes(content)
+  draft.replace(path)
+
+
+@contextlib.contextmanager
+def beside(output: files.PathLike) -> Iterator[tuple[Path, Path]]:
+  """Yields a folder for shards, and a draft that becomes `output` if the block succeeds."""
+  files.require_empty(Path(output))
+  final = Path(output).resolve()
+  folder = files.make_folder(final.with_name(f".{final.name}.shards"))
+  draft, lock = folder / "draft", filelock.FileLock(folder / "lock", timeout=0)
+  try:
+    lock.acquire()
+  except filelock.Timeout:
+    raise Error(f"Another process is preparing {output}. Wait for it, or choose another.") from None
+  try:
+    shutil.rmtree(draft, ignore_errors=True)
+    yield folder, files.make_folder(draft)
+    files.require_empty(final)
+    draft.replace(final)
+  except BaseException as error:
+    shutil.rmtree(draft, ignore_errors=True)
+    if any(folder.glob("*.npz")):
+      log.info(f"The shards finished so far are kept in {folder}, for the next run.")
+    else:
+      shutil.rmtree(folder, ignore_errors=True)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+      raise Error(f"Cannot write {output}: {error.strerror}. Make room, and run again.") from None
+    raise
+  else:
+    shutil.rmtree(folder, ignore_errors=True)
+  finally:
+    lock.release()
