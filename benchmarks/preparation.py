@@ -22,7 +22,7 @@ TOKENIZERS = {
   "english": "google-bert/bert-base-uncased",
   "chinese": "google-bert/bert-base-chinese",
 }
-DISTINCT_WORDS = 500_000
+DISTINCT_WORDS = 60_000  # Then a shard has about as many distinct spans as one of Wikipedia.
 
 
 def _words(language: str, rng: np.random.Generator) -> np.ndarray:
