@@ -1,11 +1,14 @@
 """Checks that need nothing but the config."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from plmx.config.flat import flatten
 from plmx.config.keys import all_settings
 from plmx.errors import Error
+
+_NUMBERS: dict[type, Any] = {int: numbers.Integral, float: numbers.Real}
 
 
 def check_values(values: Mapping[str, Any]) -> None:
@@ -17,6 +20,8 @@ def check_values(values: Mapping[str, Any]) -> None:
       continue
     if value is None:
       raise Error(f"{key} is unset, but needs a value. {setting.meaning}")
+    if not isinstance(value, _NUMBERS.get(setting.kind, object)):
+      raise Error(f"{key} is {value!r}, but it must be of the type {setting.kind.__name__}.")
     if setting.rule and not setting.rule.holds(value):
       raise Error(f"{key} is {value!r}, but it must be {setting.rule.words}.")
 

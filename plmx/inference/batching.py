@@ -31,7 +31,7 @@ def bucket_length(length: int, longest: int | None) -> int:
   return min(bucket, longest or bucket)
 
 
-def _batch_size(length: int, num_rows: int) -> int:
+def batch_size(length: int, num_rows: int) -> int:
   tokens = 2048 if jax.default_backend() == "cpu" else 32768
   full = max(tokens // length, 1)
   small = max(full // _FEW_ROWS_SHARE, 1)
@@ -60,7 +60,7 @@ def run_in_buckets(
   line = bar.add_task("", total=len(rows))
   with contextlib.nullcontext() if bar.disable or len(rows) < _MANY_ROWS else bar:
     for length, numbers in buckets.items():
-      size = _batch_size(length, len(numbers))
+      size = batch_size(length, len(numbers))
       for start in range(0, len(numbers), size):
         chosen = numbers[start : start + size]
         inputs = padded([rows[number] for number in chosen], (size, length), pad_id)

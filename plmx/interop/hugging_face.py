@@ -176,6 +176,9 @@ def read(source: str) -> SavedModel:
   tensors = _renamed(read_tensors(source), family, encoder)
   _require(encoder, tensors, source)
   table = _find_head(family, theirs, tensors, source)
+  if table and not table.suits(config):
+    log.warn(f"The head of {source} is skipped: its activation is not that of the layers.")
+    table = None
 
   has_pooler = all(link.theirs in tensors for link in family.pooler)
   links = [*encoder, *(family.pooler if has_pooler else ()), *(table.links if table else ())]

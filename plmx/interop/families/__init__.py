@@ -71,6 +71,10 @@ class HeadTable:
   default_labels: Sequence[str] = ()  # If the config's `id2label` is not about this head.
   tied: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Their copy: their original.
   options: Json = dataclasses.field(default_factory=dict)
+  activation: str | None = None  # If the head has this one whatever the config says; ours follows.
+
+  def suits(self, config: EncoderConfig) -> bool:
+    return self.activation in (None, config.activation)
 
 
 @functools.cache

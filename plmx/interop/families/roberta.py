@@ -46,6 +46,7 @@ def _heads(model_type: str, name: str) -> list[HeadTable]:
         "lm_head.decoder.weight": f"{_PREFIX}embeddings.word_embeddings.weight",
         "lm_head.decoder.bias": "lm_head.bias",
       },
+      activation="gelu",
     ),
     HeadTable(
       model_type=model_type,

@@ -64,6 +64,7 @@ def _table(family: Family, model: SavedModel, params: Tensors) -> HeadTable | No
   def holds(table: HeadTable) -> bool:
     return (
       table.kind == model.head.kind
+      and table.suits(model.config)
       and all(link.ours in params for link in table.links)
       and len(table.default_labels) in (0, len(model.head.labels))
     )
@@ -71,7 +72,8 @@ def _table(family: Family, model: SavedModel, params: Tensors) -> HeadTable | No
   if tables := list(filter(holds, head_tables(family))):
     return max(tables, key=lambda table: len(table.links))
   raise Error(
-    f"transformers has no {model.head.kind} head for {family.model_type}. {_OTHER_FORMATS}"
+    f"transformers has no {model.head.kind} head for {family.model_type} with "
+    f"model.activation={model.config.activation}. {_OTHER_FORMATS}"
   )
 
 

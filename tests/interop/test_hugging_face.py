@@ -1,0 +1,170 @@
+"""Every family and head, in from transformers and out to it again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import plmx
+from plmx.interop import outputs
+from plmx.interop.export import export
+from plmx.interop.formats import hf
+from plmx.interop.inputs import Inputs
+from plmx.interop.sources import open_model
+from tests import support
+from tests.interop import toys
+
+CLASSES = {
+  "Model": "none",
+  "ForMaskedLM": "masked_lm",
+  "ForSequenceClassification": "sequence",
+  "ForTokenClassification": "tagging",
+  "ForQuestionAnswering": "span",
+  "ForMultipleChoice": "choice",
+}
+CASES = [
+  *((family, ending) for family in ("Bert", "Roberta") for ending in CLASSES),
+  ("Bert", "ForPreTraining"),
+  ("XLMRoberta", "ForSequenceClassification"),
+]
+OUR_NAMES = {"prediction_logits": "logits", "seq_relationship_logits": "pair_logits"}
+
+
+def assert_same_outputs(model, inputs, theirs):
+  ours = outputs.compiled(model)(Inputs(**inputs))
+  theirs = {OUR_NAMES.get(name, name): x for name, x in theirs.items() if name != "pooler_output"}
+  assert theirs
+  for name, want in theirs.items():
+    got = np.asarray(ours[name])
+    np.testing.assert_allclose(got.T if model.head.kind == "choice" else got, want, atol=1e-5)
+
+
+def assert_same_params(got, want):
+  assert jax.tree.structure(got) == jax.tree.structure(want)
+  jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+def their_model(family, ending, folder, activation="gelu"):
+  torch, transformers = support.need("torch"), support.need("transformers")
+  sizes = ("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings")
+  config = getattr(transformers, f"{family}Config")(
+    **dict.fromkeys(sizes, toys.WIDTH),
+    num_hidden_layers=2 if ending == "Model" else 1,
+    num_attention_heads=4,
+    **({} if family == "Bert" else {"type_vocab_size": 1, "layer_norm_eps": 1e-5}),
+    **({"id2label": dict(enumerate(toys.LABELS))} if "Classification" in ending else {}),
+    hidden_act=activation,
+  )
+  model = getattr(transformers, family + ending)(config).eval()
+  torch.manual_seed(0)
+  with torch.no_grad():
+    for name, weight in model.named_parameters():
+      weight.normal_(float(name.lower().endswith("norm.weight")), 0.2)
+  model.save_pretrained(folder)
+  kind = {"Roberta": "bpe", "XLMRoberta": "unigram"}.get(family)
+  (toys.roberta_like(kind) if kind else toys.wordpiece()).save(folder)
+  return model
+
+
+@pytest.mark.parametrize("family, ending", CASES)
+def test_a_model_of_transformers_goes_in_and_out_unchanged(family, ending, tmp_path):
+  torch, transformers = support.need("torch"), support.need("transformers")
+  theirs = their_model(family, ending, tmp_path / "in", "gelu_new" if "Pre" in ending else "gelu")
+  model = open_model(tmp_path / "in")
+  assert (model.head.kind, model.skipped) == (CLASSES.get(ending, "masked_lm"), ())
+  if "Classification" in ending:
+    assert model.head.labels == toys.LABELS
+  inputs = toys.inputs(pad_id=theirs.config.pad_token_id, num_types=theirs.config.type_vocab_size)
+  given = {k: torch.tensor(v[None] if "Choice" in ending else v) for k, v in inputs.items()}
+  with torch.no_grad():
+    assert_same_outputs(model, inputs, theirs(**given))
+
+  assert export(model, "hf", tmp_path / "out")["largest_difference"] == 0
+  before, after = (
+    safetensors.numpy.load_file(tmp_path / n / "model.safetensors") for n in ("in", "out")
+  )
+  assert_same_params(after, before)
+  again, info = type(theirs).from_pretrained(tmp_path / "out", output_loading_info=True)
+  assert not any(info.values()), info
+  assert again.config.architectures == [family + ending]
+  assert again.config.id2label == theirs.config.id2label
+  with torch.no_grad():
+    assert_same_outputs(model, inputs, again(**given))
+  pair, want = ("Ab c", "d"), model.tokenizer.backend.encode("Ab c", "d")
+  got = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(*pair)
+  assert got["input_ids"] == want.ids
+  assert got.get("token_type_ids") == (want.type_ids if family == "Bert" else None)
+
+
+def test_a_roberta_head_that_ignores_its_configs_activation_goes_neither_way(tmp_path, capsys):
+  their_model("Roberta", "ForMaskedLM", tmp_path / "in", "gelu_new")
+  model = open_model(tmp_path / "in")
+  assert model.head.kind == "none" and "its activation" in capsys.readouterr().err
+  ours = toys.model(
+    toys.HEADS["masked_lm"], None, model.tokenizer, position_offset=2, activation="gelu_tanh"
+  )
+  with pytest.raises(plmx.Error, match="no masked_lm head for roberta with model.activation"):
+    export(ours, "hf", tmp_path / "out")
+
+
+def test_shards_and_half_precision_are_read(tmp_path):
+  theirs = their_model("Bert", "ForPreTraining", tmp_path / "whole").bfloat16()
+  shutil.copytree(tmp_path / "whole", tmp_path / "parts", ignore=lambda *_: ["model.safetensors"])
+  theirs.save_pretrained(tmp_path / "parts", max_shard_size="8KB")
+  theirs.float().save_pretrained(tmp_path / "whole")
+  assert len(list(tmp_path.glob("parts/model-*.safetensors"))) > 2
+  assert_same_params(open_model(tmp_path / "parts").params, open_model(tmp_path / "whole").params)
+
+
+def test_an_encoder_without_a_pooler_loads_with_nothing_missing(tmp_path):
+  export(toys.model(toys.HEADS["none"]), "hf", tmp_path)
+  load = support.need("transformers").AutoModel.from_pretrained
+  assert not any(load(tmp_path, output_loading_info=True)[1].values())
+  assert "no trained pooler" in (tmp_path / "README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def nezha(tmp_path_factory):
+  """A NEZHA with each head, and the folder in which transformers 4.41.2 has read its export."""
+  root, models = tmp_path_factory.mktemp("nezha"), {}
+  np.savez(root / "inputs.npz", **toys.inputs())
+  for name, head in toys.HEADS.items():
+    tokenizer = toys.roberta_like("bpe") if name == "span" else toys.wordpiece()
+    models[name] = toys.model(head, tokenizer=tokenizer, encoder="nezha", relative_clip=4)
+    (root / name).mkdir()
+    tokenizer.save(root / name)
+    hf.write(models[name], root / name, toys.WIDTH)
+  support.with_transformers4(Path(__file__).with_name("nezha_oracle.py"), root)
+  return lambda name: (models[name], root / name)
+
+
+@pytest.mark.parametrize("head", toys.HEADS)
+def test_nezha_goes_out_to_transformers_4_and_comes_back(nezha, head):
+  model, folder = nezha(head)
+  found = json.loads((folder / "found.json").read_text())
+  assert not any(found["info"].values()), found["info"]
+  assert_same_outputs(model, toys.inputs(), found["outputs"])
+  assert found["ids"]["input_ids"] == model.tokenizer.backend.encode("Ab c", "d").ids
+  if head in ("sequence", "tagging"):
+    assert tuple(found["labels"].values()) == toys.LABELS
+
+  model.tokenizer.save(folder / "theirs")
+  again = open_model(folder / "theirs")
+  assert (again.config, again.head, again.skipped) == (model.config, model.head, ())
+  assert_same_params({name: again.params[name] for name in model.params}, model.params)
+
+
+def test_nezha_is_read_in_its_authors_layout(nezha, tmp_path):
+  model, folder = nezha("pretraining")
+  config = json.loads((folder / "config.json").read_text())
+  config = {k: v for k, v in config.items() if k not in ("model_type", "architectures", "plmx")}
+  (tmp_path / "bert_config.json").write_text(json.dumps(config))
+  (tmp_path / "vocab.txt").write_text("\n".join(model.tokenizer.pieces(range(toys.WIDTH))))
+  shutil.copy(folder / "authors.bin", tmp_path / "pytorch_model.bin")
+  again = open_model(tmp_path)
+  assert (again.config, again.head) == (model.config, model.head)
+  assert_same_params(again.params, model.params)

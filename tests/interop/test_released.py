@@ -1,0 +1,78 @@
+"""Released checkpoints, against transformers and sentence-transformers."""
+
+import json
+import lzma
+
+import numpy as np
+import pytest
+
+import plmx
+from tests import support
+
+BERT, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = [BERT, "google-bert/bert-base-chinese", "FacebookAI/roberta-base", MINILM]
+
+
+def _text(path):
+  return lzma.decompress(path.read_bytes()).decode()
+
+
+def sts_sentences(data):
+  paths = [data / "tasks/glue/STS-B/dev.tsv.xz", *(data / "tasks/senteval/STS").glob("STSB*/*")]
+  lines = [line for path in paths for line in _text(path).split("\n")]
+  return [cell for line in lines for cell in line.split("\t") if " " in cell]
+
+
+def cmrc_texts(data):
+  def strings(value):
+    if isinstance(value, dict | list):
+      for item in value.values() if isinstance(value, dict) else value:
+        yield from strings(item)
+    elif isinstance(value, str):
+      yield value
+
+  paths = sorted((data / "tasks/cmrc2018").glob("*.json.xz"))
+  return list(dict.fromkeys(text for path in paths for text in strings(json.loads(_text(path)))))
+
+
+@pytest.fixture(scope="module")
+def texts(real_data):
+  return sts_sentences(real_data), cmrc_texts(real_data)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def name_and_model(request):
+  return request.param, plmx.load(support.hub_model(request.param))
+
+
+def test_ids_and_states_equal_those_of_transformers(name_and_model, texts):
+  (name, model), (english, chinese) = name_and_model, texts
+  torch, transformers = support.need("torch"), support.need("transformers")
+  tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+  assert len(english) > 17_000 and len(chinese) > 10_000
+  assert model.tokenize(english + chinese) == tokenizer(english + chinese)["input_ids"]
+
+  first, second = [english[0], chinese[-1][:8], english[-1][:40]], [english[1], english[2], "x"]
+  batch = tokenizer(first, second, padding=True, return_tensors="pt")
+  with torch.no_grad():
+    want = transformers.AutoModel.from_pretrained(name)(**batch).last_hidden_state.numpy()
+  got = model.hidden_states(**{key: value.numpy() for key, value in batch.items()})
+  assert got.dtype == np.float32
+  np.testing.assert_allclose(got, want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name_and_model", [BERT], indirect=True)
+def test_bert_knows_the_capital_of_france(name_and_model):
+  best = name_and_model[1].fill_mask("The capital of France is [MASK].")[0]
+  assert (best["token"], best["id"], round(best["score"], 4)) == ("paris", 3000, 0.4168)
+
+
+def test_an_embedding_model_goes_in_and_out_of_sentence_transformers(texts, tmp_path, capsys):
+  load = support.need("sentence_transformers").SentenceTransformer
+  sentences = [*texts[0][:3], " ".join(texts[0][:60])]  # The last is beyond its 256 tokens.
+  want = load(support.hub_model(MINILM), device="cpu").encode(sentences)
+  model = plmx.load(MINILM)
+  np.testing.assert_allclose(model.embed(sentences), want, atol=1e-6)
+  assert "1 of 4 texts are longer than the model's 256 tokens" in capsys.readouterr().err
+  model.export(tmp_path, "hf")
+  np.testing.assert_array_equal(load(str(tmp_path), device="cpu").encode(sentences), want)
