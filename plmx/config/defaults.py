@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from plmx.config.keys import data, encoder, start, trainer
+from plmx.config.keys import finetuning as finetuning_keys
 from plmx.config.keys import pretraining as pretraining_keys
 from plmx.config.setting import Setting
 from plmx.errors import Error, suggestion
@@ -37,6 +38,7 @@ def training(kind: Any) -> Config:
   """The trainer's keys alone, for a task of your own. Add its keys under `config.unlocked()`."""
   config = from_settings(trainer.SETTINGS)
   config.task.kind = kind
+  config.optimizer.learning_rate = trainer.DEFAULT_RATE
   return config
 
 
@@ -45,6 +47,17 @@ def pretraining(encoder: str, size: str) -> Config:
   if size not in SIZES:
     raise Error(f"There is no model size {size!r}. {suggestion(size, SIZES)}")
   config = from_settings(TEXT | pretraining_keys.SETTINGS)
+  config.optimizer.learning_rate = trainer.DEFAULT_RATE
   config.model.encoder = encoder
   config.model.update(SIZES[size])
+  return config
+
+
+def finetuning(kind: Any) -> Config:
+  """Three epochs on the encoder that `init_from` brings. With none, it is a new tiny BERT."""
+  config = from_settings(TEXT | finetuning_keys.SETTINGS)
+  config.task.kind = kind
+  config.model.encoder = "auto"
+  config.model.update(SIZES["tiny"])
+  config.epochs = 3.0
   return config

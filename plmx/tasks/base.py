@@ -55,6 +55,10 @@ class Task(abc.ABC):
   train_rows: int | None = None  # In one pass over the data.
   eval_rows: int = 0
   flops_per_row: float | None = None  # Forward and backward; gives the MFU.
+  largest_step: int = 0  # If batches differ in shape, a step with the largest. It must fit.
+  # The evaluation metric by which a run keeps its best weights: the highest, or the lowest of a
+  # loss. None keeps the last.
+  best_by: str | None = None
 
   def __init__(self, config: Any) -> None:
     self.config = config
@@ -95,18 +99,29 @@ class Task(abc.ABC):
     return None
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
-    """These of the `eval_rows` evaluation rows."""
+    """These of the `eval_rows` evaluation rows, which are asked for in order.
+
+    Batches may differ in shape, as long as the `outputs` of `forward` do not.
+    """
     raise NotImplementedError(f"{type(self).__name__} sets eval_rows, so it needs eval_batch.")
 
   def score(self, outputs: Tree) -> Mapping[str, float]:
     """Metrics that are no weighted means, from the `outputs` of each evaluation row, in order."""
     return {}
 
+  def for_test(self) -> "Task | None":
+    """This task with its test rows as the evaluation rows. They are scored once, at the end."""
+    return None
+
   def keys(self, step: int, rows: Int[np.ndarray, "B"]) -> UInt32[np.ndarray, "B"]:
     """A dropout key for each row, to be put in the batch."""
     return RowRandom.of(self.config.seed, step, rows).dropout_keys()
 
   # Around a run.
+
+  def layer_depth(self, path: tuple[str, ...]) -> int:
+    """How many layers lie above the parameter at `path`, for `optimizer.layer_decay`."""
+    return 0
 
   def choose_kernels(self) -> None:  # noqa: B027
     """Settles the task's own `auto` settings on the device, after every check has passed."""

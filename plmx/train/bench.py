@@ -17,11 +17,12 @@ def bench(config: Any, steps: int) -> dict[str, Any]:
   timed = run_steps(trainer, *trainer.init(), 0, _WARMUP_STEPS + steps)
   for done in itertools.islice(timed, _WARMUP_STEPS, None):
     pace.add(done.tokens, done.seconds, done.waiting)
+  largest = trainer.compiled_step(trainer.inputs(trainer.task.largest_step))
   return {
     "mfu": None,
     **pace.rates(),
     "step_seconds": pace.seconds / pace.steps,
-    "peak_memory_gib": microbatch.bytes_needed(trainer.compiled_step(trainer.inputs(0))) / 2**30,
+    "peak_memory_gib": microbatch.bytes_needed(largest) / 2**30,
     "compile_seconds": trainer.compile_seconds,
     "attention": to_plain(config.model.get("attention")),
     "dtype": config.model.dtype,

@@ -10,7 +10,9 @@ from typing import Any
 
 from plmx import files, log
 from plmx.errors import Error
+from plmx.tasks.base import Tree
 from plmx.train import run_folder
+from plmx.train.best import Best
 from plmx.train.checkpoints import Checkpoints
 from plmx.train.history import History
 from plmx.train.progress import Progress
@@ -55,6 +57,18 @@ def _is_due(step: int, interval: int) -> bool:
   return interval > 0 and step % interval == 0
 
 
+def _final_scores(
+  trainer: Trainer, best: Best, params: Tree, frozen: Tree, scores: dict[str, float]
+) -> dict[str, Any]:
+  """Those of the weights that the run hands on, which alone meet the test rows."""
+  if not (kept := best.kept()):
+    return scores | trainer.test(params, frozen)
+  log.info(f"The run's model is that of step {kept['best_step']}, the best by {best.metric}.")
+  if trainer.task.for_test() is None:
+    return kept
+  return kept | trainer.test(best.restore(trainer.state_shapes.params), frozen)
+
+
 def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
   """Trains from the checkpoint of step `first`, or from new weights if that is 0, to `last`."""
   config = trainer.config
@@ -69,7 +83,7 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
       state, frozen = checkpoints.restore(first, trainer.state_shapes, trainer.frozen_shapes)
     else:
       state, frozen = trainer.init()
-    pace = new_pace(trainer)
+    best, pace = Best(workdir, trainer.task.best_by), new_pace(trainer)
     signals = stack.enter_context(_deferred_signals())
     closing(checkpoints)
     history, progress = closing(History(workdir, first)), closing(Progress(first, last))
@@ -94,7 +108,11 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
       if evaluates or step == last:
         scores = trainer.evaluate(done.state.params, frozen)
         progress.show_evaluation(step, scores)
-        files.write_json(workdir / run_folder.RESULT, {"step": step, **scores})
+        if evaluates:
+          best.offer(step, done.state.params, scores)
+        ends = step == config.steps
+        result = _final_scores(trainer, best, done.state.params, frozen, scores) if ends else scores
+        files.write_json(workdir / run_folder.RESULT, {"step": step, **result})
       if logs:
         # The scores at `stop_at_step` stay out, so that the history equals an unbroken run's.
         rate = trainer.learning_rate(max(step - 1 - int(metrics["skipped_steps"]), 0))

@@ -1,5 +1,6 @@
 """Optimizers and schedules, as optax chains."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from plmx.tasks.base import Tree
+
+DepthOf = Callable[[tuple[str, ...]], int]
 
 _DEFAULT_WARMUP_FRACTION = 0.1
 _MOST_NEZHA_TRUST = 10.0
@@ -78,7 +81,18 @@ def _scale_by_nezha_lamb(
   return optax.GradientTransformation(adam.init, update)
 
 
-def make_optimizer(settings: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
+def _scale_by_depth(decay: float, depth_of: DepthOf) -> optax.GradientTransformation:
+  """Layer-wise decay of the update. XLNet's code scales the gradient, which Adam mostly undoes."""
+
+  def scale(path: tuple, update: jax.Array) -> jax.Array:
+    return update * decay ** depth_of(tuple(jax.tree_util.keystr([k], simple=True) for k in path))
+
+  return optax.stateless(lambda updates, _: jax.tree.map_with_path(scale, updates))
+
+
+def make_optimizer(
+  settings: Any, schedule: optax.Schedule, depth_of: DepthOf = lambda _: 0
+) -> optax.GradientTransformation:
   """From `config.optimizer`."""
   moments = settings.beta1, settings.beta2, settings.epsilon
   decay = optax.add_decayed_weights(settings.weight_decay, is_decayed)
@@ -93,4 +107,6 @@ def make_optimizer(settings: Any, schedule: optax.Schedule) -> optax.GradientTra
     "rmsprop": [optax.scale_by_rms(settings.beta2, settings.epsilon), decay],
   }[settings.name]
   clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+  if settings.layer_decay != 1:
+    rule.append(_scale_by_depth(settings.layer_decay, depth_of))
   return optax.chain(clip, *rule, optax.scale_by_learning_rate(schedule))

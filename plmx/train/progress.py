@@ -78,9 +78,8 @@ class Progress:
 
   def show_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
     if scores:
-      log.info(
-        f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
-      )
+      parts = (f"{name} {round(value, 4)}" for name, value in scores.items())
+      log.info("  ".join([f"step {step}", *parts]))
 
   def close(self) -> None:
     if not self._bar.disable:

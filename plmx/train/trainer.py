@@ -1,6 +1,7 @@
 """A task on a mesh: its state, its compiled step and its evaluation."""
 
 import functools
+import math
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from plmx import log, plugins
+from plmx.config.keys.trainer import DEFAULT_RATE, DEFAULT_STEPS
 from plmx.config.validation import validate
 from plmx.errors import Error
 from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
@@ -26,6 +28,19 @@ class Inputs(NamedTuple):
   batch: Batch
   shared: Tree
   tokens: int  # Without padding.
+
+
+def _settle_steps(task: Task) -> None:
+  """Turns `epochs` into steps. The last batch of an epoch may be partly empty, and counts."""
+  config = task.config
+  steps = interval = DEFAULT_STEPS
+  if config.epochs is not None and task.train_rows:
+    interval = math.ceil(task.train_rows / config.batch_size)
+    steps = math.ceil(round(config.epochs * interval, 6))
+  elif config.epochs is not None and config.steps is None:
+    raise Error(f"epochs is set, but {type(task).__name__} has no train_rows. Set steps instead.")
+  config.steps = config.steps or steps
+  config.eval_every = interval if config.eval_every is None else config.eval_every
 
 
 def make_task(config: Any, resumed: Path | None = None) -> tuple[Task, Mesh]:
@@ -44,6 +59,9 @@ def make_task(config: Any, resumed: Path | None = None) -> tuple[Task, Mesh]:
   else:
     task = build(config)
   sharding.check_batch(config.batch_size, config.microbatch_size, mesh)
+  _settle_steps(task)
+  if config.optimizer.learning_rate is None:
+    config.optimizer.learning_rate = DEFAULT_RATE
   return task, mesh
 
 
@@ -68,14 +86,14 @@ class Trainer:
       config.model.dtype = precision.automatic_dtype(self._device)
     task.choose_kernels()
     self.schedule = optimizers.make_schedule(config.optimizer, config.steps)
-    self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule)
+    self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule, task.layer_depth)
     self._rows = sharding.local_rows(config.batch_size, mesh)
     self.state_shapes, self.frozen_shapes = self._shapes()
     shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
     self._given = {} if resumes else pretrained.by_path(task.pretrained(shapes))
     self.compile_seconds = 0.0
     self._compiled: dict[Any, jax.stages.Compiled] = {}
-    self._fit_in_memory(self.inputs(0))
+    self._fit_in_memory(self.inputs(task.largest_step))
     self._eval_step = self._jit(functools.partial(eval_step, task), sharding.replicated(mesh))
 
   @property
@@ -202,14 +220,23 @@ class Trainer:
 
   def evaluate(self, params: Tree, frozen: Tree) -> dict[str, float]:
     """The task's metrics, with every evaluation row counted exactly once."""
-    task, total = self.task, self.task.eval_rows
-    if not total:
+    return self._score(self.task, params, frozen, "eval")
+
+  def test(self, params: Tree, frozen: Tree) -> dict[str, float]:
+    """The same on the task's test rows, if it has any."""
+    task = self.task.for_test()
+    return self._score(task, params, frozen, "test") if task else {}
+
+  def _score(self, task: Task, params: Tree, frozen: Tree, prefix: str) -> dict[str, float]:
+    if not (total := task.eval_rows):
       return {}
     size = self.config.microbatch_size * sharding.row_shards(self.mesh)
     local, shared, parts = sharding.local_rows(size, self.mesh), self._put_shared(0), []
     for start in range(0, total, size):
       # The last batch is filled with copies of the last row, which are cut off again below.
-      batch = sharding.put_rows(task.eval_batch(np.minimum(start + local, total - 1)), self.mesh)
+      # Every host builds all of it, so that they agree on its shape.
+      whole = task.eval_batch(np.minimum(np.arange(start, start + size), total - 1))
+      batch = sharding.put_rows(jax.tree.map(lambda x: np.asarray(x)[local], whole), self.mesh)
       with jax.set_mesh(self.mesh):
         parts.append(jax.device_get(self._eval_step(params, frozen, batch, shared)))
     rows = jax.tree.map(lambda *pieces: np.concatenate(pieces)[:total], *parts)
@@ -222,8 +249,8 @@ class Trainer:
       {n: mean(n, x) for n, x in rows[kind].items()} for kind in ("losses", "metrics")
     )
     scores = {**({"loss": sum(losses.values())} if losses else {}), **losses, **metrics}
-    scores |= {name: float(value) for name, value in task.score(rows["outputs"]).items()}
-    return {f"eval/{name}": value for name, value in scores.items()}
+    scores |= {name: np.asarray(x).item() for name, x in task.score(rows["outputs"]).items()}
+    return {f"{prefix}/{name}": value for name, value in scores.items()}
 
   def learning_rate(self, updates: int) -> float:
     return float(self.schedule(jnp.asarray(updates)))

@@ -2,6 +2,7 @@
 
 from plmx.config.setting import BELOW_ONE, FRACTION, POSITIVE, Rule, Setting, at_least, one_of
 
+DEFAULT_STEPS, DEFAULT_RATE = 1000, 1e-4
 _AXIS = Rule(lambda size: size == -1 or size >= 1, "at least 1, or -1 for the remaining devices")
 _SEED = Rule(lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
 
@@ -10,7 +11,10 @@ SETTINGS = {
     object, "pretrain", "What is learned: a built-in kind, or your own `plmx.Task`.", is_code=True
   ),
   "seed": Setting(int, 0, "Decides the weights, the order of rows, masks and dropout.", _SEED),
-  "steps": Setting(int, 1000, "Optimizer steps.", at_least(1)),
+  "steps": Setting(
+    int, None, "Optimizer steps. Unset: as many as `epochs` needs, or else 1,000.", at_least(1)
+  ),
+  "epochs": Setting(float, None, "Passes over the training rows. A set `steps` wins.", POSITIVE),
   "batch_size": Setting(int, 32, "Rows in a step, over all devices.", at_least(1)),
   "microbatch_size": Setting(
     int,
@@ -31,8 +35,9 @@ SETTINGS = {
   ),
   "eval_every": Setting(
     int,
-    1000,
-    "Steps between evaluations; 0 evaluates only at the end.",
+    None,
+    "Steps between evaluations; 0 evaluates only at the end. Unset: an epoch in a run that has "
+    "`epochs`, or else 1,000.",
     at_least(0),
     may_change=True,
   ),
@@ -71,7 +76,12 @@ SETTINGS = {
     "`lamb_nezha` is the form in NEZHA's code; it needs far lower rates than `lamb`.",
     one_of("adamw", "lamb", "lamb_nezha", "sgd", "momentum", "adagrad", "rmsprop"),
   ),
-  "optimizer.learning_rate": Setting(float, 1e-4, "The peak rate.", at_least(0)),
+  "optimizer.learning_rate": Setting(
+    float,
+    None,
+    "The peak rate. Unset: 1e-4, or in fine-tuning one that suits the width.",
+    at_least(0),
+  ),
   "optimizer.schedule": Setting(
     str,
     "linear",
@@ -84,6 +94,13 @@ SETTINGS = {
   ),
   "optimizer.weight_decay": Setting(
     float, 0.01, "Decoupled decay of everything but biases and norms.", at_least(0)
+  ),
+  "optimizer.layer_decay": Setting(
+    float,
+    1.0,
+    "Each layer's rate is that of the layer above times this. The top layer and the head have the "
+    "full rate, and the embeddings lie below the first layer.",
+    FRACTION,
   ),
   "optimizer.clip_norm": Setting(
     float, 1.0, "Limit on the gradient's norm; 0 is none.", at_least(0)

@@ -1,0 +1,17 @@
+"""Any encoder on your own files: finetune.py:KIND. All values are our choice.
+
+python -m plmx.main --config experiments/finetune.py:classify \
+  --config.init_from=google-bert/bert-base-uncased --config.data.path=reviews.csv
+
+KIND is classify, regress, multilabel, tag, span or choice.
+"""
+
+from plmx.config import defaults
+
+_LENGTHS = {"span": 384, "choice": 384}
+
+
+def get_config(kind: str = "classify") -> defaults.Config:
+  config = defaults.finetuning(kind)
+  config.data.seq_len = _LENGTHS.get(kind, 256)  # Short rows cost little: batches are bucketed.
+  return config

@@ -1,0 +1,21 @@
+"""Put runs side by side on one HTML page, with the GLUE, MRQA and BLURB averages."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+  parser.add_argument(
+    "runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some"
+  )
+  parser.add_argument(
+    "--output", default="comparison.html", metavar="FILE", help="default: comparison.html"
+  )
+
+
+def run(arguments: argparse.Namespace) -> Any:
+  from plmx.train.comparison import find_runs
+  from plmx.train.comparison_page import write_comparison
+
+  return write_comparison(find_runs(map(Path, arguments.runs)), Path(arguments.output))

@@ -1,0 +1,94 @@
+"""The keys of fine-tuning. What is unset about a file is worked out from it, and printed."""
+
+from plmx.config.setting import BELOW_ONE, Rule, Setting, at_least, one_of
+
+_SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
+_PART = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+FORMATS = ("tsv", "csv", "json", "conll", "parquet")
+
+SETTINGS = {
+  "task.metric": Setting(
+    str,
+    None,
+    "The dev metric that chooses the run's model, or `loss`, or `last` for no choice. Unset: the "
+    "kind's first.",
+  ),
+  "task.benchmark": Setting(
+    str, None, "The run's place in an average of `plmx report`, such as `glue/mrpc`."
+  ),
+  "data.test_path": Setting(
+    object, None, "A labelled file that is scored once, by the chosen model.", may_change=True
+  ),
+  "data.eval_fraction": Setting(
+    float, 0.1, "With no dev file, the share of the training file that is held out.", _SHARE
+  ),
+  "data.test_fraction": Setting(
+    float, 0.0, "With no test file, the share of the dev examples that become the test.", BELOW_ONE
+  ),
+  "data.train_fraction": Setting(
+    float, 1.0, "The share of the training examples that is used, for few-shot runs.", _PART
+  ),
+  "data.split_seed": Setting(
+    int, 0, "Decides those shares and the distractors, which `seed` leaves alone.", at_least(0)
+  ),
+  "data.drop_overlap": Setting(
+    bool, False, "Leave out of training the examples that the dev or test file also has."
+  ),
+  "data.format": Setting(str, None, "The files' format.", one_of(*FORMATS), may_change=True),
+  "data.encoding": Setting(str, None, "Their encoding, such as `big5`.", may_change=True),
+  "data.header": Setting(bool, None, "Whether they have a header row.", may_change=True),
+  "data.text_columns": Setting(
+    tuple, None, "The one or two columns of text, by name or by number from 1.", may_change=True
+  ),
+  "data.label_column": Setting(object, None, "The label's column, likewise.", may_change=True),
+  "data.labels": Setting(
+    tuple, None, "Every label, in the order of the outputs. Unset: the training file's, sorted."
+  ),
+  "data.buckets": Setting(
+    int,
+    4,
+    "The most lengths that batches are padded to. Each compiles once to train and once to score.",
+    at_least(1),
+  ),
+  "data.window_step": Setting(
+    int,
+    None,
+    "`tag`, `span`: tokens between the starts of windows. Unset: 128, or half a shorter window.",
+    at_least(1),
+  ),
+  "data.window_overlap": Setting(
+    int,
+    None,
+    "Instead, the tokens that neighbouring windows share, up to three quarters of one.",
+    at_least(0),
+  ),
+  "data.distractors": Setting(
+    int, 0, "`span`: put from 1 to this many other passages around each passage.", at_least(0)
+  ),
+  "task.null_label": Setting(
+    object,
+    None,
+    "`classify`: the class that `f1` leaves out. Unset: the negative one of two, or one that means "
+    "no relation.",
+  ),
+  "task.span_head": Setting(
+    str,
+    "auto",
+    "BERT's `independent` ends, or XLNet's `conditional` ones. `auto` follows the encoder.",
+    one_of("auto", "independent", "conditional"),
+  ),
+  "task.max_question_tokens": Setting(int, 64, "`span`: where a question is cut.", at_least(1)),
+  "task.max_answer_tokens": Setting(int, 30, "`span`: the longest answer given.", at_least(1)),
+  "task.null_threshold": Setting(
+    float,
+    None,
+    "`span`: give no answer if its `null_margin` is above this. Unset: 0 if the data has "
+    "unanswerable questions, or else always answer.",
+  ),
+  "task.answer_rules": Setting(
+    str,
+    "auto",
+    "`span`: whose script scores the answers. `auto` is CMRC's if most are Chinese.",
+    one_of("auto", "squad", "cmrc"),
+  ),
+}

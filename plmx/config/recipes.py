@@ -1,0 +1,47 @@
+"""Helpers for experiment files that hold a paper's table of fine-tuning settings."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from plmx.config import defaults
+from plmx.errors import Error, suggestion
+
+_Entry = TypeVar("_Entry")
+
+
+def pick(variant: str, table: Mapping[str, _Entry]) -> _Entry:
+  if variant not in table:
+    raise Error(f"The experiment has no variant {variant!r}. {suggestion(variant, table)}")
+  return table[variant]
+
+
+class Schedule(NamedTuple):
+  """One cell of such a table."""
+
+  learning_rate: float
+  batch_size: int
+  epochs: float
+  warmup: float = 0.1  # A share of the steps if below 1, else a number of steps.
+
+
+def finetuning(kind: str, seq_len: int, schedule: Schedule) -> defaults.Config:
+  config = defaults.finetuning(kind)
+  config.data.seq_len = seq_len
+  config.optimizer.learning_rate, config.batch_size, config.epochs, warmup = schedule
+  if warmup < 1:
+    config.optimizer.warmup_fraction = warmup
+  else:
+    config.optimizer.warmup_steps = int(warmup)
+  return config
+
+
+def linkbert_finetuning(kind: str, seq_len: int, schedule: Schedule) -> defaults.Config:
+  """With the AdamW of LinkBERT's scripts, which differs from BERT's."""
+  config = finetuning(kind, seq_len, schedule)
+  config.optimizer.epsilon, config.optimizer.weight_decay = 1e-8, 0.0
+  return config
+
+
+def use_roberta_adam(config: defaults.Config) -> None:
+  """Which those scripts choose for a few of the large model's tasks."""
+  config.optimizer.update(weight_decay=0.01, beta2=0.98, epsilon=1e-6)

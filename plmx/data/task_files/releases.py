@@ -1,0 +1,83 @@
+"""Two public sets that were released as several files: Hallmarks of Cancer and PubMedQA."""
+
+import lzma
+import re
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from plmx.data.task_files.records import Record, Table
+from plmx.errors import Error
+
+_FOLDERS = ("text", "labels")
+
+
+def is_hallmarks_folder(path: Path) -> bool:
+  return all((path / name).is_dir() for name in _FOLDERS)
+
+
+def _members(path: Path) -> dict[tuple[str, str], bytes]:
+  """The files by (folder, name), from a folder or an archive. Nothing is unpacked to disk."""
+  if path.is_dir():
+    return {
+      (name, f.name): f.read_bytes() for name in _FOLDERS for f in (path / name).glob("*.txt")
+    }
+  members = {}
+  try:
+    with tarfile.open(path) as archive:
+      for member in archive:
+        name = PurePosixPath(member.name)
+        is_wanted = name.parent.name in _FOLDERS and name.suffix == ".txt" and member.isfile()
+        if is_wanted and (file := archive.extractfile(member)):
+          members[name.parent.name, name.name] = file.read()
+  except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+    raise Error(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+  return members
+
+
+def _is_archive(path: Path) -> bool:
+  try:
+    return path.is_file() and tarfile.is_tarfile(path)
+  except (EOFError, OSError, lzma.LZMAError, zlib.error):
+    return False  # The text reader says what is wrong with it.
+
+
+def read_hallmarks(path: Path) -> Table | None:
+  """An abstract a record, with the top-level hallmarks of all its sentences, as BLURB has it."""
+  if not (is_hallmarks_folder(path) or _is_archive(path)) or not (members := _members(path)):
+    return None
+  records = []
+  for name in sorted({name for _, name in members}):
+    try:
+      text, marks = (members[folder, name].decode("utf-8-sig") for folder in _FOLDERS)
+    except KeyError as error:
+      raise Error(f"{path} lacks {'/'.join(error.args[0])}. Add it, or remove its twin.") from None
+    except UnicodeDecodeError:
+      raise Error(f"{path}: {name} is not UTF-8. Save it as UTF-8.") from None
+    labels = {mark.partition("--")[0].strip() for mark in re.split("<|AND", marks)} - {"", "NULL"}
+    fields = {"id": Path(name).stem, "text": " ".join(text.split()), "labels": sorted(labels)}
+    records.append(Record(fields, f"{path}, labels/{name}"))
+  return Table(str(path), "Hallmarks of Cancer's text/ and labels/", records)
+
+
+def holds_only_labels(table: Table) -> bool:
+  """Whether the file is one object from PubMed ids to labels."""
+  (first, *others) = table.records or [{}]
+  is_labels = all(key.isdecimal() and isinstance(label, str) for key, label in first.items())
+  return bool(first) and not others and is_labels
+
+
+def texts_beside(path: Path) -> Path:
+  if found := sorted(path.parent.glob("ori_pqal.json*")):
+    return found[0]
+  raise Error(f"{path} holds labels by id, but no text. Put PubMedQA's ori_pqal.json beside it.")
+
+
+def joined(labels: Table, texts: Table) -> Table:
+  by_id = {record.find("id"): record for record in texts.records}
+  records = []
+  for key, label in labels.records[0].items():
+    if key not in by_id:
+      raise Error(f"{labels.source} labels the id {key}, which {texts.source} lacks. Remove it.")
+    records.append(Record({**by_id[key], "final_decision": label}, f"{labels.source}, id {key}"))
+  return Table(labels.source, f"JSON labels, with the texts of {texts.source}", records)

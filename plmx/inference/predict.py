@@ -1,0 +1,132 @@
+"""Runs a fine-tuned model, for `model.predict`, `plmx predict` and `plmx evaluate`."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from plmx import plugins
+from plmx.config.validation import check_values
+from plmx.data.task_files import tables
+from plmx.data.task_files.records import Options
+from plmx.data.task_rows import TaskRows
+from plmx.errors import Error
+from plmx.files import PathLike
+from plmx.inference.batching import batch_size, bucket_length
+from plmx.tasks.base import Batch, Tree
+from plmx.tasks.finetuning.kind import Kind, Prediction
+
+if TYPE_CHECKING:
+  from plmx.inference.model import Model
+
+_EXAMPLES_AT_ONCE = 20_000
+
+
+def _kind_of(model: "Model", task: str | None) -> type[Kind]:
+  head, source = model.head, model.saved.source
+  name = task or head.task
+  # A model's files must never name code to run, so only the caller can give `module:name`.
+  if name is None or (task is None and plugins.is_custom(name)) or name == "pretrain":
+    raise Error(
+      f"{source} has no head for a task (its head is {head.kind}). Fine-tune it first, as in "
+      f"python -m plmx.main --config finetune:classify --config.init_from={source}"
+    )
+  kind = plugins.load("The task", name, "plmx.tasks", "KIND")
+  if head.kind not in kind.head_kinds:
+    raise Error(
+      f"The task {name} needs a {' or '.join(kind.head_kinds)} head, but that of {source} is "
+      f"{head.kind}. Leave out --task, or fine-tune the model for it."
+    )
+  return kind
+
+
+class Predictor:
+  """`changes` replace settings that the model carries, by their dotted keys."""
+
+  def __init__(
+    self, model: "Model", task: str | None = None, changes: Mapping[str, Any] | None = None
+  ) -> None:
+    kind, changes, longest = _kind_of(model, task), changes or {}, model.config.max_length
+    if unused := [key for key in changes if key not in ("data.seq_len", *kind.carried)]:
+      raise Error(f"--{unused[0].partition('.')[2]} means nothing to {kind.name}. Leave it out.")
+    options = {
+      "seq_len": min(kind.usual_length, longest or kind.usual_length),
+      **model.head.options,
+    }
+    options |= {key.partition(".")[2]: value for key, value in changes.items()}
+    keys = {key.partition(".")[2]: key for key in ("data.seq_len", *kind.carried)}
+    check_values({key: options[name] for name, key in keys.items() if name in options})
+    model.config.check_length(options["seq_len"])
+    self.kind = kind(model.tokenizer, dataclasses.replace(model.head, options=options))
+    self.params = model.params
+    self._forward = jax.jit(functools.partial(_forward, self.kind, model.module))
+
+  def reading(self, options: Options, labelled: bool) -> Options:
+    """`options`, with what the model knows of its input."""
+    known = self.kind.options
+    return dataclasses.replace(
+      options,
+      labelled=labelled,
+      num_texts=known.get("num_texts"),
+      usual_text_columns=known.get("text_columns"),
+      usual_label_column=known.get("label_column"),
+    )
+
+  def _run(self, rows: TaskRows) -> Tree:
+    """Each row's reduced outputs, in the rows' order."""
+    sequences, parts = int(np.prod(rows.spans.starts.shape[1:-1])), []
+    for length, group in itertools.groupby(
+      rows.by_length, lambda row: bucket_length(int(rows.lengths[row]), self.kind.length)
+    ):
+      numbers = np.array(list(group))
+      size = batch_size(length * sequences, len(numbers))
+      for start in range(0, len(numbers), size):
+        chosen = numbers[start : start + size]
+        reduced = self._forward(self.params, rows.batch(np.resize(chosen, size), length))
+        parts.append(jax.tree.map(operator.itemgetter(slice(len(chosen))), jax.device_get(reduced)))
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[np.argsort(rows.by_length)], *parts)
+
+  def predict(self, examples: Sequence[Any]) -> Iterator[Prediction]:
+    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+      some = examples[start : start + _EXAMPLES_AT_ONCE]
+      rows = self.kind.encode(some)
+      for example, said in zip(some, self.kind.predict(some, rows, self._run(rows)), strict=True):
+        yield {"id": example.id, **said} if isinstance(example.id, str | int) else said
+
+  def predict_file(self, path: PathLike, options: Options) -> Iterator[Prediction]:
+    return self.predict(self.kind.read(path, self.reading(options, labelled=False)))
+
+  def evaluate_file(self, path: PathLike, options: Options) -> dict[str, float]:
+    if not (examples := self.kind.read(path, self.reading(options, labelled=True))):
+      raise Error(f"{path} has no labelled example. Give a file that does.")
+    rows = self.kind.encode(examples)
+    return {"examples": len(examples), **self.kind.score(examples, rows, self._run(rows))}
+
+
+def _forward(kind: Kind, module: Any, params: Tree, batch: Batch) -> Tree:
+  # Accelerators round float32 products to fewer bits unless they are told not to.
+  with jax.default_matmul_precision("highest" if module.config.dtype == "float32" else "default"):
+    return kind.reduce(kind.apply(module, params, batch, None), batch)
+
+
+_predictors: "weakref.WeakKeyDictionary[Model, Predictor]" = weakref.WeakKeyDictionary()
+
+
+def predict(model: "Model", records: Iterable[Any]) -> list[Prediction]:
+  if isinstance(records, str | Mapping):
+    raise Error("predict takes a list of records, but got one record. Write [record].")
+  if model not in _predictors:
+    _predictors[model] = Predictor(model)  # Kept, so that its shapes compile once.
+  predictor = _predictors[model]
+  predictor.params = model.params  # The caller may have replaced them.
+  if hasattr(records, "columns") and hasattr(records, "to_dict"):
+    records = records.to_dict("records")  # A data frame would iterate over its column names.
+  table = tables.table_of(records)
+  options = predictor.reading(Options(), labelled=False)
+  return list(predictor.predict(predictor.kind.examples(table, options))) if table.records else []

@@ -1,0 +1,93 @@
+"""Multiple choice: one score for each option, and a softmax across them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from plmx.data.layout import Spans
+from plmx.data.task_files import choices
+from plmx.data.task_files.choices import Choices
+from plmx.data.task_rows import TaskRows, share_room, tokenize
+from plmx.data.tokenizer import Tokenizer
+from plmx.kernels.attention import NEVER
+from plmx.kernels.dropout import fold_in
+from plmx.models.encoder import Tokens
+from plmx.models.task_heads import Head, HeadedModel, Outputs, RowKeys
+from plmx.tasks.base import Batch, Tree
+from plmx.tasks.classify import most_likely
+from plmx.tasks.finetuning import sample
+from plmx.tasks.finetuning.kind import Kind, Prediction
+from plmx.tasks.finetuning.task import task_of
+
+
+def _segments(example: Choices, option: str) -> tuple[str, str]:
+  if example.passage:
+    return example.passage, f"{example.question} {option}"
+  return example.question, option
+
+
+class Choice(Kind):
+  name = "choice"
+  head_kinds = ("choice",)
+  metrics = ("accuracy",)
+  examples = staticmethod(choices.from_table)
+  sample = staticmethod(sample.choices)
+
+  @classmethod
+  def new_head(cls, config: Any, examples: Sequence[Choices], tokenizer: Tokenizer) -> Head:
+    return Head("choice", (), cls.name, {"summary_dropout": config.model.summary_dropout})
+
+  def encode(self, examples: Sequence[Choices]) -> TaskRows:
+    counts, layout = [len(example.options) for example in examples], self.tokenizer.layout(2)
+    shape = (len(examples), max(counts), 2)
+    texts = [
+      text
+      for example in examples
+      for n in range(shape[1])
+      for text in (_segments(example, example.options[n]) if n < len(example.options) else ("", ""))
+    ]
+    pieces = tokenize(self.tokenizer, texts)
+    starts, stops = pieces.starts.reshape(shape), pieces.stops.reshape(shape)
+    kept = share_room(stops - starts, self.room(layout, 2))
+    cut = [examples[n] for n in np.flatnonzero((kept < stops - starts).any((1, 2)))]
+    self.warn_of_cuts(cut, len(examples), "questions")
+    # What is asked stands at the end of a question, so the segment that holds it keeps its end.
+    has_question = np.array([[[not e.passage, bool(e.passage)]] for e in examples])
+    starts = np.where(has_question, stops - kept, starts)
+    by_row = {
+      "is_option": np.arange(shape[1]) < np.array(counts)[:, None],
+      "targets": np.array([example.label or 0 for example in examples], np.int32),
+    }
+    return TaskRows(layout, pieces, Spans(starts, starts + kept), np.arange(len(examples)), by_row)
+
+  def apply(self, module: HeadedModel, params: Tree, batch: Batch, keys: RowKeys) -> Outputs:
+    shape = batch["is_option"].shape
+    inputs = {name: batch[name] for name in (*Tokens._fields, "class_positions")}
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
+    keys = None if keys is None else fold_in(keys[:, None], jnp.arange(shape[1])).reshape(-1)
+    logits = super().apply(module, params, flat, keys)["logits"].reshape(shape)
+    return {"logits": jnp.where(batch["is_option"], logits, NEVER)}
+
+  def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
+    return optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], batch["targets"])
+
+  def predict(self, examples: Sequence[Choices], rows: TaskRows, reduced: Any) -> list[Prediction]:
+    return [
+      most_likely(e.names, logits[: len(e.names)]) | {"answer": e.options[logits.argmax()]}
+      for e, logits in zip(examples, reduced, strict=True)
+    ]
+
+  def score(self, examples: Sequence[Choices], rows: TaskRows, reduced: Any) -> dict[str, float]:
+    return {"accuracy": float(np.mean(reduced.argmax(1) == rows.by_row["targets"]))}
+
+  def target(self, row: Batch) -> dict[str, Any]:
+    return {"option": int(row["targets"])}
+
+
+KIND: type[Kind] = Choice
+TASK = task_of(KIND)

@@ -1,0 +1,95 @@
+"""One class for one text or two."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optax
+import scipy.special
+from jaxtyping import Array, Float, Int
+
+from plmx.data.task_files import texts
+from plmx.data.task_files.labels import listed
+from plmx.data.task_files.texts import Texts
+from plmx.data.task_rows import TaskRows
+from plmx.data.tokenizer import Tokenizer
+from plmx.errors import Error
+from plmx.models.task_heads import Head, Outputs
+from plmx.tasks.base import Batch
+from plmx.tasks.finetuning import sample
+from plmx.tasks.finetuning.kind import Kind, Prediction, choose_labels
+from plmx.tasks.finetuning.sequence import SequenceKind
+from plmx.tasks.finetuning.task import task_of
+from plmx.tasks.metrics.labels import class_metrics
+
+_NEGATIVE = re.compile(r"0|-1|false|neg(ative)?|no|no[nt]?[-_ ].*", re.IGNORECASE)
+_NO_RELATION = re.compile(r"0|(.*-)?false|no_relation", re.IGNORECASE)
+_MANY_CLASSES = 20
+
+
+def usual_null(labels: Sequence[str]) -> int | None:
+  """The negative one of two classes, or the one among named relations that says there is none."""
+  if len(labels) == 2:
+    return int(bool(_NEGATIVE.fullmatch(labels[1])) and not _NEGATIVE.fullmatch(labels[0]))
+  found = [n for n, label in enumerate(labels) if _NO_RELATION.fullmatch(label)]
+  is_scale = sum(label.isdecimal() for label in labels) > 1 or "true" in labels
+  return found[0] if len(found) == 1 and not is_scale else None
+
+
+class Classify(SequenceKind):
+  name = "classify"
+  metrics = ("accuracy", "f1", "macro_f1", "matthews")
+  carried = {"task.null_label": None}
+  read_labelled = staticmethod(texts.read_classes)
+  sample = staticmethod(sample.classes)
+
+  def __init__(self, tokenizer: Tokenizer, head: Head) -> None:
+    super().__init__(tokenizer, head)
+    if len(head.labels) < 2:
+      raise Error("The model has one output, so it cannot classify. Use the task regress.")
+    null = self.options["null_label"]
+    self.null = usual_null(head.labels) if null is None else self.label_ids.find(str(null))
+    if null is not None and self.null is None:
+      raise Error(f"task.null_label is {null}, but the labels are {listed(head.labels)}. Give one.")
+
+  @classmethod
+  def labels(cls, config: Any, examples: Sequence[Texts]) -> tuple[str, ...]:
+    labels = choose_labels(config, [example.label for example in examples], least=2)
+    fractions = sum(bool(re.fullmatch(r"-?\d*[.,]\d+", label)) for label in labels)
+    if not config.data.labels and (
+      len(labels) > max(_MANY_CLASSES, len(examples) / 2) or fractions > _MANY_CLASSES / 2
+    ):
+      raise Error(
+        f"{config.data.path} has {len(labels):,} labels on {len(examples):,} rows: "
+        f"{listed(labels)}. For scores use task.kind=regress. Otherwise set data.label_column, or "
+        "list the classes in data.labels."
+      )
+    return labels
+
+  def targets(self, examples: Sequence[Texts]) -> Int[np.ndarray, "N"]:
+    return np.array([self.label_ids.of(e.label, e.place) for e in examples], np.int32)
+
+  def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
+    return optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], batch["targets"])
+
+  def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
+    return [most_likely(self.head.labels, logits) for logits in reduced]
+
+  def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
+    return class_metrics(
+      rows.by_row["targets"], reduced.argmax(1), len(self.head.labels), self.null
+    )
+
+  def target(self, row: Batch) -> dict[str, Any]:
+    return {"label": self.head.labels[row["targets"]]}
+
+
+def most_likely(names: Sequence[str], logits: Float[np.ndarray, "C"]) -> Prediction:
+  scores = dict(zip(names, scipy.special.softmax(logits.astype(float)).tolist(), strict=True))
+  label = names[int(logits.argmax())]
+  return {"label": label, "score": scores[label], "scores": scores}
+
+
+KIND: type[Kind] = Classify
+TASK = task_of(KIND)

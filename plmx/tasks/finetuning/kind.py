@@ -1,0 +1,138 @@
+"""What a kind of fine-tuning defines. Training, `plmx evaluate` and `plmx predict` all use it."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from plmx import log
+from plmx.data.layout import Layout
+from plmx.data.task_files import tables
+from plmx.data.task_files.labels import LabelIds, collect, listed
+from plmx.data.task_files.records import Options, Table
+from plmx.data.task_files.texts import label_name
+from plmx.data.task_rows import TaskRows
+from plmx.data.tokenizer import Tokenizer
+from plmx.errors import Error
+from plmx.files import PathLike
+from plmx.models.task_heads import Head, HeadedModel, Outputs, RowKeys
+from plmx.tasks.base import Batch, Tree
+from plmx.tasks.text import tokens_of
+
+Prediction = dict[str, Any]
+TRAINED_HERE = "labels_by_name"  # A head's option. Other people's heads also go by their numbers.
+
+
+class Kind(abc.ABC):
+  """A head with its tokenizer. It holds no data, so a saved model is enough to make one.
+
+  A new kind is a file in plmx/tasks with a subclass as `KIND`, and `TASK = task_of(KIND)`.
+  """
+
+  name: ClassVar[str]
+  head_kinds: ClassVar[tuple[str, ...]]
+  metrics: ClassVar[
+    tuple[str, ...]
+  ]  # That can choose the best checkpoint. The first is the default.
+  # The settings that travel with the model as its head's options, with their values for a model
+  # from elsewhere. An option is named as its key is after the dot.
+  carried: ClassVar[Mapping[str, Any]] = {}
+  usual_length: ClassVar[int] = 512  # For a model from elsewhere.
+
+  def __init__(self, tokenizer: Tokenizer, head: Head) -> None:
+    self.tokenizer, self.head, self.length = tokenizer, head, head.options["seq_len"]
+    self.options = {key.partition(".")[2]: value for key, value in self.carried.items()}
+    self.options |= head.options
+    self.label_ids = LabelIds(head.labels, by_number=not head.options.get(TRAINED_HERE))
+
+  # From files to a head.
+
+  @classmethod
+  @abc.abstractmethod
+  def examples(cls, table: Table, options: Options) -> list[Any]:
+    """The `Example` of each record."""
+
+  @classmethod
+  def read(cls, path: PathLike, options: Options) -> list[Any]:
+    return cls.examples(tables.read_table(path, options), options)
+
+  @classmethod
+  @abc.abstractmethod
+  def sample(cls) -> list[dict[str, Any]]:
+    """Records to train on when there is no data.path."""
+
+  @classmethod
+  @abc.abstractmethod
+  def new_head(cls, config: Any, examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
+    """For these training examples. The `carried` options are added to it."""
+
+  def prepare(self, config: Any, examples: list[Any], training: bool) -> list[Any]:
+    """Changes one split of a run before it is encoded."""
+    return examples
+
+  # From examples to rows, in NumPy.
+
+  @abc.abstractmethod
+  def encode(self, examples: Sequence[Any]) -> TaskRows:
+    """Unlabelled examples get rows too, with any targets."""
+
+  def room(self, layout: Layout, segments: int) -> int:
+    """The tokens of a row that are left for text."""
+    if (room := self.length - layout.num_special) < 2 * segments:
+      raise Error(f"data.seq_len is {self.length}, which leaves no room for text. Raise it.")
+    return room
+
+  def warn_of_cuts(self, cut: Sequence[Any], total: int, what: str = "examples") -> None:
+    if cut:
+      log.warn(
+        f"{len(cut):,} of {total:,} {what} are cut to fit {self.length} tokens (data.seq_len); the "
+        f"first is {cut[0].place}."
+      )
+
+  # On the device.
+
+  def apply(self, module: HeadedModel, params: Tree, batch: Batch, keys: RowKeys) -> Outputs:
+    result: Any = module.apply({"params": params}, tokens_of(batch), batch["class_positions"], keys)
+    return result
+
+  @abc.abstractmethod
+  def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
+    """Each row's sum."""
+
+  def weight(self, batch: Batch) -> Float[Array, "B"]:
+    """How many terms each of those sums has."""
+    return jnp.ones(len(batch["ids"]))
+
+  def reduce(self, outputs: Outputs, batch: Batch) -> Tree:
+    """What `predict` needs of each row, in shapes that do not depend on the batch's length."""
+    return outputs["logits"]
+
+  # From each row's reduced outputs, in NumPy.
+
+  @abc.abstractmethod
+  def predict(self, examples: Sequence[Any], rows: TaskRows, reduced: Tree) -> list[Prediction]:
+    """A JSON object for each example."""
+
+  @abc.abstractmethod
+  def score(self, examples: Sequence[Any], rows: TaskRows, reduced: Tree) -> dict[str, float]:
+    """The metrics, as fractions."""
+
+  @abc.abstractmethod
+  def target(self, row: Batch) -> dict[str, Any]:
+    """What one row is trained to give, for `plmx inspect`."""
+
+
+def choose_labels(config: Any, names: Sequence[str], least: int) -> tuple[str, ...]:
+  """`data.labels`, or else those among the training examples' `names`."""
+  given = [label_name(label, "data.labels") for label in config.data.labels or ()]
+  labels, source = tuple(given) or collect(names), "data.labels" if given else config.data.path
+  if len(set(labels)) < len(labels):
+    raise Error(f"data.labels repeats a label: {listed(labels)}. Give each once.")
+  if len(labels) < least:
+    raise Error(
+      f"{source} has only the label(s) {listed(labels) or '(none)'}, so there is nothing to learn. "
+      "Check the data, and data.label_column."
+    )
+  return labels

@@ -1,0 +1,176 @@
+"""Trains any `Kind` through the one trainer."""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from plmx import log
+from plmx.config.flat import to_plain
+from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
+from plmx.data.task_files.labels import listed
+from plmx.data.task_rows import TaskRows
+from plmx.data.tokenizer import Tokenizer
+from plmx.data_pipelines import vocabulary
+from plmx.errors import Error, suggestion
+from plmx.models.task_heads import Head, HeadedModel, module_for, new_params
+from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
+from plmx.tasks.finetuning.kind import TRAINED_HERE, Kind
+from plmx.tasks.finetuning.splits import load_splits
+from plmx.tasks.text import TextTask
+
+_ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
+_NEW_VOCABULARY = 8000
+
+
+def rate_for(width: int) -> float:
+  """Through the papers' usual rates: 3e-4 at a width of 128, 3e-5 at 768 and 2e-5 at 1,024."""
+  return float(f"{min(3e-5 * (768 / width) ** 1.3, 1e-3):.0e}")
+
+
+class Encoded(NamedTuple):
+  examples: Sequence[Any]
+  rows: TaskRows
+
+  @property
+  def fingerprint(self) -> str:
+    digest = hashlib.sha256()
+    for example in self.examples:
+      digest.update(repr(example).encode())
+    return digest.hexdigest()
+
+
+class FineTuning(TextTask):
+  def __init__(self, kind: type[Kind], config: Any) -> None:
+    super().__init__(config)
+    data, metric = config.data, config.task.metric or kind.metrics[0]
+    if metric not in (known := (*kind.metrics, "loss", "last")):
+      raise Error(f"task.metric is {metric}, which {kind.name} lacks. {suggestion(metric, known)}")
+    config.task.metric, self.best_by = metric, None if metric == "last" else metric
+    if self.start is None:
+      log.warn("init_from is unset, so the encoder starts from random weights and will score low.")
+    if config.optimizer.learning_rate is None:
+      config.optimizer.learning_rate = rate_for(config.model.hidden_size)
+      log.info(
+        f"optimizer.learning_rate is unset; for this width it is {config.optimizer.learning_rate}."
+      )
+
+    splits = load_splits(kind, data)
+    tokenizer = self.given_tokenizer or self._new_tokenizer(splits.train)
+    self.kind = kind(tokenizer, self._new_head(kind, splits.whole, tokenizer))
+    self._train = self._encode(splits.train, training=True)
+    self._dev = self._scored = self._encode(splits.dev)
+    self._test = self._encode(splits.test) if splits.test else None
+    layout = self._train.rows.layout
+    if self.start is None:
+      types = 1 + max(slot.type_id for slot in layout.slots)
+      config.model.num_token_types = max(config.model.num_token_types, types)
+    self.use_tokenizer(tokenizer, layout)
+
+    # The same lengths serve every split, so training and evaluation compile each at most once.
+    lengths = [split.rows.lengths for split in (self._train, self._dev, self._test) if split]
+    self.buckets = choose_lengths(np.concatenate(lengths), data.buckets, data.seq_len)
+    padded = padded_lengths(lengths[0], self.buckets)
+    self._epochs = Epochs(padded, config.batch_size, config.seed)
+    self.train_rows, self.eval_rows = len(padded), len(self._dev.rows)
+    self.largest_step = self._epochs.longest_step
+    sequences = np.prod(self._train.rows.spans.starts.shape[1:-1])
+    self.flops_per_row = float(sequences * np.mean(self.encoder_config.flops_per_row(padded)))
+    log.info(
+      f"{len(self._train.examples):,} examples in {self.train_rows:,} rows train, "
+      f"{len(self._dev.examples):,} are scored by {metric}, and {len(splits.test):,} are the test. "
+      f"Rows are padded to {', '.join(map(str, self.buckets))} tokens."
+    )
+
+  def _new_tokenizer(self, examples: Sequence[Any]) -> Tokenizer:
+    return vocabulary.train(
+      dict.fromkeys(text for example in examples for text in example.inputs),
+      kind=self.config.data.tokenizer_kind,
+      vocab_size=self.config.model.vocab_size or _NEW_VOCABULARY,
+    )
+
+  def _new_head(self, kind: type[Kind], examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
+    head = kind.new_head(self.config, examples, tokenizer)
+    keys = (*_ALWAYS_CARRIED, *kind.carried)
+    carried = {key.partition(".")[2]: to_plain(self.config[key]) for key in keys}
+    labels, before = head.labels, self.start.head.labels if self.start else ()
+    if sorted(labels) == sorted(before) and not self.config.data.labels:
+      labels = before  # In this order the trained layer is kept.
+    if len(labels) > 1:
+      log.info(f"{len(labels)} labels: {listed(labels)}.")
+    options = {**carried, **head.options, TRAINED_HERE: True}
+    return dataclasses.replace(head, labels=labels, options=options)
+
+  def _encode(self, examples: list[Any], training: bool = False) -> Encoded:
+    examples = self.kind.prepare(self.config, examples, training)
+    return Encoded(examples, self.kind.encode(examples))
+
+  @property
+  def head(self) -> Head:
+    return self.kind.head
+
+  @property
+  def module(self) -> HeadedModel:
+    return module_for(self.encoder_config, self.head)
+
+  def init(self, key: PRNGKeyArray) -> Parameters:
+    return Parameters(new_params(self.module, key))
+
+  def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
+    return {"loss": self.kind.weight(batch) * batch["is_real"]}
+
+  def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
+    outputs = self.kind.apply(
+      self.module, params, batch, batch["keys"] if context.training else None
+    )
+    losses = {"loss": self.kind.loss(outputs, batch) * batch["is_real"]}
+    return Output(losses, outputs=None if context.training else self.kind.reduce(outputs, batch))
+
+  def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
+    planned = self._epochs.batch(step)
+    batch = self._train.rows.batch(planned.rows[rows], planned.length)
+    return batch | {"is_real": planned.is_real[rows], "keys": self.keys(step, rows)}
+
+  def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
+    chosen = self._scored.rows.by_length[rows]
+    length = padded_lengths(self._scored.rows.lengths[chosen], self.buckets).max()
+    return self._scored.rows.batch(chosen, length) | {"is_real": np.ones(len(rows), bool)}
+
+  def score(self, outputs: Tree) -> Mapping[str, float]:
+    examples, rows = self._scored
+    in_order = jax.tree.map(lambda x: x[np.argsort(rows.by_length)], outputs)
+    return {"examples": len(examples), **self.kind.score(examples, rows, in_order)}
+
+  def for_test(self) -> "FineTuning | None":
+    if self._test is None:
+      return None
+    task = copy.copy(self)
+    task._scored, task.eval_rows = self._test, len(self._test.rows)
+    return task
+
+  def fingerprints(self) -> Mapping[str, str]:
+    splits = {"data.path": self._train, "data.eval_path": self._dev, "data.test_path": self._test}
+    hashes = {key: split.fingerprint if split else "no examples" for key, split in splits.items()}
+    return {**super().fingerprints(), **hashes}
+
+  def describe(self, batch: Batch) -> list[dict[str, Any]]:
+    described = []
+    for n in np.flatnonzero(batch["is_real"]):
+      row = {name: values[n] for name, values in batch.items()}
+      sequences = zip(np.atleast_2d(row["ids"]), np.atleast_2d(row["segment_ids"]), strict=True)
+      texts = [" ".join(self.tokenizer.pieces(ids[real > 0])) for ids, real in sequences]
+      described.append(
+        {"text": texts if row["ids"].ndim > 1 else texts[0], **self.kind.target(row)}
+      )
+    return described
+
+
+def task_of(kind: type[Kind]) -> Callable[[Any], FineTuning]:
+  """What `task.kind` takes."""
+  return functools.partial(FineTuning, kind)

@@ -1,0 +1,1 @@
+"""The metrics of the fine-tuning kinds, each over a whole set and as a fraction."""

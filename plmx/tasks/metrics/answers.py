@@ -1,0 +1,76 @@
+"""Exact match and F1 of an answer, by the rules of SQuAD's script or of CMRC 2018's."""
+
+import collections
+import difflib
+import re
+import string
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+Rules = Callable[[str, str], tuple[float, float]]  # (prediction, reference) to (exact match, F1).
+
+_ASCII_MARKS = str.maketrans("", "", string.punctuation)
+_CMRC_MARKS = str.maketrans("", "", "-:_*^/\\~`+=，。：？！“”；’《》·、「」（）－～『』")
+_HAN = "\u4e00-\u9fa5"
+# The script splits what lies between Chinese characters with NLTK, which needs downloaded data.
+# Like NLTK, this sets these marks apart, but not a comma or full stop inside a number or word.
+_APART = r"?!;@#$%&()\[\]{}<>\"‘«»"
+_CMRC_UNIT = re.compile(rf"(?:[^\s{_HAN}{_APART},.]|,(?=\d)|\.(?=[^\s{_HAN}]))+|\S")
+
+
+def _f1(common: int, found: int, gold: int) -> float:
+  return 2 * common / (found + gold) if common else 0.0
+
+
+def _squad_words(text: str) -> list[str]:
+  return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_ASCII_MARKS)).split()
+
+
+def squad(prediction: str, reference: str) -> tuple[float, float]:
+  found, gold = _squad_words(prediction), _squad_words(reference)
+  common = (collections.Counter(found) & collections.Counter(gold)).total()
+  return float(found == gold), 1.0 if found == gold else _f1(common, len(found), len(gold))
+
+
+def cmrc(prediction: str, reference: str) -> tuple[float, float]:
+  """F1 counts the longest run of units that the two share."""
+  if not reference:
+    return squad(prediction, reference)
+  cleaned = [text.lower().strip().translate(_CMRC_MARKS) for text in (prediction, reference)]
+  found, gold = map(_CMRC_UNIT.findall, cleaned)
+  common = difflib.SequenceMatcher(None, found, gold, autojunk=False).find_longest_match().size
+  return float(cleaned[0] == cleaned[1]), _f1(common, len(found), len(gold))
+
+
+RULES: dict[str, Rules] = {"squad": squad, "cmrc": cmrc}
+
+
+def rules_for(references: Sequence[Sequence[str]]) -> str:
+  """CMRC's if most answers are Chinese, which SQuAD's would take for one word each."""
+  is_chinese = [bool(re.search(f"[{_HAN}]", text)) for answers in references for text in answers]
+  return "cmrc" if 2 * sum(is_chinese) > len(is_chinese) else "squad"
+
+
+def question_scores(
+  predictions: Sequence[str], references: Sequence[Sequence[str]], rules: Rules
+) -> Float[np.ndarray, "N 2"]:
+  """Each question's best exact match and F1 over its references. With none, the answer is empty."""
+
+  def best(prediction: str, answers: Sequence[str]) -> np.ndarray:
+    usable = [answer for answer in answers if rules(answer, "")[0] == 0] or [""]
+    return np.max([rules(prediction, answer) for answer in usable], axis=0)
+
+  return np.array([best(*pair) for pair in zip(predictions, references, strict=True)])
+
+
+def best_threshold(
+  margins: Float[np.ndarray, "N"], answering: Float[np.ndarray, "N"], silent: Float[np.ndarray, "N"]
+) -> tuple[float, float]:
+  """The best mean score when questions with a margin over a threshold get no answer, and that."""
+  values, groups = np.unique(margins, return_inverse=True)
+  gains = np.concatenate([[0], np.bincount(groups, answering - silent)]).cumsum()
+  count = int(np.argmax(gains))
+  edges = np.concatenate([[values[0] - 2], values, [values[-1] + 2]])
+  return float((silent.sum() + gains[count]) / len(margins)), float(edges[count : count + 2].mean())

@@ -1,0 +1,130 @@
+"""Finished runs, grouped by their settings, with the mean and spread over seeds."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from plmx import files, log
+from plmx.config.keys import all_settings
+from plmx.errors import Error
+from plmx.train import run_folder
+
+_PATHS = ("data.path", "data.eval_path", "data.test_path", "data.tokenizer")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  folder: Path
+  settings: dict[str, Any]
+  fingerprints: dict[str, str]
+  result: dict[str, Any]
+
+  @property
+  def identity(self) -> str:
+    """The same for runs that differ only in their seed, or in what a resumed run may change."""
+    known = all_settings()
+    fixed = {k: v for k, v in self.settings.items() if not (k in known and known[k].may_change)}
+    return json.dumps([fixed | {"seed": None}, self.fingerprints], sort_keys=True)
+
+
+def read_run(folder: Path) -> Run | None:
+  """None if it has not finished."""
+  record, result = run_folder.read_record(folder), folder / run_folder.RESULT
+  scores = files.read_object(result) if result.is_file() else {}
+  if not record or scores.get("step") != record["steps"]:
+    return None
+  return Run(folder, run_folder.stored_settings(record), record["fingerprints"], scores)
+
+
+def _run_folders(top: Path) -> Iterable[Path]:
+  for folder, inner, names in os.walk(top):
+    inner.sort()
+    if run_folder.CONFIG in names:
+      inner.clear()
+      if files.read_object(Path(folder, run_folder.CONFIG)).get("format") == run_folder.FORMAT:
+        yield Path(folder)
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+  runs: dict[Path, Run] = {}
+  for path in paths:
+    if not (folders := list(_run_folders(path))):
+      raise Error(f"{path} is no run folder and holds none. Give the --workdir of a run or sweep.")
+    for folder in folders:
+      if run := read_run(folder):
+        runs[folder.resolve()] = run
+      else:
+        log.warn(f"{folder} has not finished, and is left out.")
+  if not runs:
+    raise Error("None of the runs has finished. Resume one, or open its own report.html.")
+  return list(runs.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+  """Runs of one setting."""
+
+  runs: Sequence[Run]
+
+  @property
+  def settings(self) -> dict[str, Any]:
+    return self.runs[0].settings
+
+  @functools.cached_property
+  def _values(self) -> dict[str, list[float]]:
+    """A score that is not defined in one run is not defined for the group."""
+    keys = dict.fromkeys(key for run in self.runs for key in run.result if "/" in key)
+    found = {key: [run.result.get(key) for run in self.runs] for key in keys}
+    return {key: [math.nan if v is None else v for v in values] for key, values in found.items()}
+
+  @property
+  def mean(self) -> dict[str, float]:
+    return {key: statistics.fmean(values) for key, values in self._values.items()}
+
+  @property
+  def std(self) -> dict[str, float]:
+    """The sample standard deviation, which one run does not have."""
+    return {
+      key: statistics.stdev(values) if len(values) > 1 and math.isfinite(sum(values)) else math.nan
+      for key, values in self._values.items()
+    }
+
+  @property
+  def metric(self) -> str:
+    name = self.settings.get("task.metric")
+    return f"eval/{name if f'eval/{name}' in self.mean else 'loss'}"
+
+  @property
+  def merit(self) -> float:
+    """Higher is better. It never looks at test scores."""
+    mean = self.mean.get(self.metric, math.nan)
+    return -math.inf if math.isnan(mean) else -mean if self.metric.endswith("loss") else mean
+
+  def summary(self, settings: dict[str, Any]) -> dict[str, Any]:
+    folders = [str(run.folder) for run in self.runs]
+    return {"settings": settings, "runs": folders, "mean": self.mean, "std": self.std}
+
+
+def group_runs(runs: Iterable[Run]) -> list[Group]:
+  groups: dict[str, list[Run]] = {}
+  for run in runs:
+    groups.setdefault(run.identity, []).append(run)
+  return [Group(members) for members in groups.values()]
+
+
+def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
+  """Each group's values of the settings in which the groups differ."""
+  known = all_settings()
+  keys = [
+    key
+    for key in dict.fromkeys(key for group in groups for key in group.settings)
+    if key != "seed" and (key in _PATHS or key not in known or not known[key].may_change)
+    if len({repr(group.settings.get(key)) for group in groups}) > 1
+  ]
+  return [{key: group.settings.get(key) for key in keys} for group in groups]

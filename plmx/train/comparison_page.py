@@ -1,0 +1,93 @@
+"""`plmx report`: one page that compares runs."""
+
+import html
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from plmx import files
+from plmx.errors import Error
+from plmx.train import benchmarks, report
+from plmx.train.comparison import Group, Run, differences, group_runs
+from plmx.train.history import read_history
+
+_TITLE = "plmx: runs compared"
+
+
+def _grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+  def line(cells: Sequence[Any]) -> str:
+    texts = (html.escape("" if cell is None else str(cell)) for cell in cells)
+    return f"<tr>{''.join(f'<td>{text}</td>' for text in texts)}</tr>"
+
+  top = f'<thead style="font-weight: bold">{line(header)}</thead>'
+  return f"<table>{top}{''.join(map(line, rows))}</table>"
+
+
+def _score(group: Group, key: str) -> str:
+  if key not in group.mean:
+    return ""
+  if key.endswith("/examples"):
+    return f"{group.mean[key]:,.0f}"
+  return f"{group.mean[key]:.4f}" + (
+    "" if math.isnan(group.std[key]) else f" ± {group.std[key]:.4f}"
+  )
+
+
+def _name(group: Group) -> str:
+  folders = [run.folder.resolve() for run in group.runs]
+  parents = {folder.parent for folder in folders}
+  named = parents.pop() if len(parents) == 1 and folders[0].name.startswith("seed_") else folders[0]
+  return os.path.join(*named.parts[-2:])
+
+
+def _curves(groups: Sequence[Group]) -> str:
+  """Each group's first run."""
+  charts: dict[str, dict[str, list[tuple[int, float]]]] = {}
+  for number, group in enumerate(groups, 1):
+    for record in read_history(group.runs[0].folder):
+      for key in dict.fromkeys(("loss", "eval/loss", group.metric)):
+        if record.get(key) is not None:
+          charts.setdefault(key, {}).setdefault(f"#{number}", []).append(
+            (record["step"], record[key])
+          )
+  return "".join(report.chart(key, curves) for key, curves in charts.items())
+
+
+def _benchmark(found: dict[str, Any]) -> str:
+  title = f"{found['benchmark'].upper()}: {found['init_from'] or 'random weights'}"
+  changed = {"data.train_fraction": 1, "data.distractors": 0}
+  title += "".join(f", {key}={found[key]}" for key, usual in changed.items() if found[key] != usual)
+  average = (
+    f"needs {', '.join(found['missing'])}" if found["missing"] else f"{found['average']:.4f}"
+  )
+  scores = [f"{score:.4f}" for score in found["scores"].values()]
+  split = "test" if found["split"] == "test" else "dev"
+  table = _grid(["split", *found["scores"], "average"], [[split, *scores, average]])
+  return f"<h2>{html.escape(title)}</h2>{table}"
+
+
+def write_comparison(runs: Sequence[Run], output: Path) -> dict[str, Any]:
+  """Replaces an earlier comparison, but nothing else. Returns the page's figures."""
+  if output.exists() and (output.is_dir() or _TITLE.encode() not in output.read_bytes()[:200]):
+    raise Error(
+      f"{output} exists and is not a comparison that plmx wrote. Choose another --output."
+    )
+  groups = group_runs(runs)
+  settings, averages = differences(groups), benchmarks.averages(groups)
+  header = ["", *(f"#{n} {_name(group)}" for n, group in enumerate(groups, 1))]
+  keys = dict.fromkeys(key for group in groups for key in group.mean)
+  scores = [[key, *(_score(group, key) for group in groups)] for key in keys]
+  seeds = ["runs", *(len(group.runs) for group in groups)]
+  body = (
+    "".join(map(_benchmark, averages))
+    + f"<h2>Scores: mean ± standard deviation over seeds</h2>{_grid(header, [seeds, *scores])}"
+    + "<h2>Settings that differ</h2>"
+    + _grid(header, ([key, *(values[key] for values in settings)] for key in settings[0]))
+    + f"<h2>Curves of each first run</h2>{_curves(groups)}"
+  )
+  files.make_folder(output.parent)
+  files.write_text(output, report.page(_TITLE, body))
+  summaries = [group.summary(values) for group, values in zip(groups, settings, strict=True)]
+  return {"report": str(output), "groups": summaries, "benchmarks": averages}
