@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from plmx import files
-from plmx.data.corpus_writer import CorpusWriter, TokenizedDocument
+from plmx.data.corpus import Strings, hash_id
+from plmx.data.corpus_writer import CorpusWriter, TokenizedDocuments
 from plmx.data.wordpiece import SPECIAL_TOKENS, wordpiece_tokenizer
 
 
@@ -14,14 +15,19 @@ def write_corpus(folder: Path, vocab_size: int, documents: int = 2000) -> Path:
   rng, first = np.random.default_rng(0), len(SPECIAL_TOKENS) + 1
   pieces = [*SPECIAL_TOKENS, "<eod>", *(f"w{n}" for n in range(first, vocab_size))]
   tokenizer = wordpiece_tokenizer(pieces, lowercase=True, strip_accents=False, source="synthetic")
-
-  def document(number: int) -> TokenizedDocument:
-    lengths = rng.integers(5, 56, 100)
-    tokens, starts = rng.integers(first, vocab_size, lengths.sum()), rng.random(lengths.sum()) < 0.6
-    return TokenizedDocument(str(number), "", tokens, starts, lengths, (), ())
-
+  ids, lengths = [str(n) for n in range(documents)], rng.integers(5, 56, 100 * documents)
+  everything = TokenizedDocuments(
+    tokens=rng.integers(first, vocab_size, lengths.sum()),
+    word_starts=rng.random(lengths.sum()) < 0.6,
+    sentence_lengths=lengths,
+    sentence_counts=np.full(documents, 100),
+    id_hashes=np.array([hash_id(name) for name in ids], np.uint64),
+    ids=Strings.of(ids),
+    titles=Strings.of(ids),
+    link_counts=np.zeros(documents, int),
+  )
   with files.new_folder(folder) as draft:
     writer = CorpusWriter(draft, tokenizer)
-    writer.add([document(number) for number in range(documents)])
-    writer.finish({"unknown_rate": 0.0})
+    writer.add(everything)
+    writer.finish({})
   return folder

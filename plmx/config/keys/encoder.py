@@ -6,7 +6,8 @@ SETTINGS = {
   "model.encoder": Setting(
     str,
     "bert",
-    "`bert`, `nezha`, `xlnet`, or the position baselines `sinusoid` and `learned_relative`.",
+    "`bert`, `nezha`, `xlnet`, or the position baselines `sinusoid` and `learned_relative`. "
+    "`auto` is that of `init_from`, or else `bert`.",
   ),
   "model.num_layers": Setting(int, 12, "Transformer layers.", at_least(1)),
   "model.hidden_size": Setting(int, 768, "Width of the hidden states.", at_least(1)),

@@ -1,24 +1,20 @@
 """Masked language modelling, with a class for each pair of segments."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from plmx import log, plugins
+from plmx import plugins
 from plmx.data.sampler import Recipe
-from plmx.kernels.attention import NEVER
 from plmx.models.heads import PretrainingModel
 from plmx.models.task_heads import Head
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import Corpora
+from plmx.tasks.objectives.common import fit_batch_to_sample, score_words
 from plmx.tasks.text import TextTask, tokens_of
-
-_SAMPLE_BATCH = 8  # Small enough for a large model to take a step on a CPU.
 
 
 class MaskedLM(TextTask):
@@ -38,13 +34,7 @@ class MaskedLM(TextTask):
     self.use_tokenizer(self.corpora.tokenizer, self._sampler.layout)
     self.train_rows = self._sampler.rows_per_epoch
     self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
-    if data.path is None and config.batch_size > self.train_rows:
-      smaller = math.lcm(_SAMPLE_BATCH, config.mesh.data * config.mesh.fsdp)
-      log.info(
-        f"The sample has {self.train_rows} rows, so batch_size shrinks from {config.batch_size} "
-        f"to {smaller}."
-      )
-      config.batch_size = smaller
+    fit_batch_to_sample(config, self.train_rows)
     encoder = self.encoder_config
     head = (
       self.recipe.num_predictions * encoder.hidden_size * (encoder.hidden_size + encoder.vocab_size)
@@ -81,14 +71,14 @@ class MaskedLM(TextTask):
       batch["class_positions"],
       batch["keys"] if context.training else None,
     )
-    logits, targets, is_target = result.word_logits, batch["targets"], batch["is_target"]
-    if logits.shape[-1] > self.tokenizer.vocab_size:
-      logits = jnp.where(jnp.arange(logits.shape[-1]) < self.tokenizer.vocab_size, logits, NEVER)
-    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-    losses = {"mlm_loss": cross_entropy(logits, targets).sum(1, where=is_target)}
-    metrics = {"mlm_accuracy": ((logits.argmax(-1) == targets) & is_target).sum(1)}
+    loss, right = score_words(
+      result.word_logits, batch["targets"], batch["is_target"], self.tokenizer.vocab_size
+    )
+    losses, metrics = {"mlm_loss": loss}, {"mlm_accuracy": right}
     if result.pair_logits is not None:
-      losses["pair_loss"] = cross_entropy(result.pair_logits, batch["pair_labels"])
+      losses["pair_loss"] = optax.softmax_cross_entropy_with_integer_labels(
+        result.pair_logits, batch["pair_labels"]
+      )
       metrics["pair_accuracy"] = result.pair_logits.argmax(-1) == batch["pair_labels"]
     return Output(losses, metrics)
 

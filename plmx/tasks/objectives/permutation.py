@@ -12,11 +12,11 @@ from plmx import plugins
 from plmx.data.permutation.instances import Kind, Recipe
 from plmx.data.permutation.sampler import ContiguousRows, HeldOutRows
 from plmx.data.permutation.stream import Stream
-from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
 from plmx.kernels.two_stream import token_times
 from plmx.models.config import ENCODERS
 from plmx.models.layers import Tokens
+from plmx.models.task_heads import Head
 from plmx.models.two_stream import Memory, Order, PermutationModel
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import EVAL_SEED, Corpora
@@ -72,8 +72,7 @@ class PermutationLM(TextTask):
     _check_mix(config)
     data = config.data
     self.recipe = recipe = _recipe(data)
-    tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
-    self.corpora = corpora = Corpora(config, tokenizer)
+    self.corpora = corpora = Corpora(config, self.given_tokenizer)
     train, held_out = ([Stream(d) for d in part] for part in (corpora.train, corpora.held_out))
     fit_batch_to_sample(config, len(train[0]) // recipe.shortest_piece)
     self._rows = ContiguousRows(
@@ -84,7 +83,9 @@ class PermutationLM(TextTask):
       bidirectional=data.bidirectional,
       seed=config.seed,
     )
-    self._held_out = HeldOutRows(held_out, corpora.weights, recipe, data.eval_rows, EVAL_SEED)
+    self._held_out = HeldOutRows(
+      held_out, corpora.held_out_weights, recipe, data.eval_rows, EVAL_SEED
+    )
     self.use_tokenizer(corpora.tokenizer, corpora.tokenizer.layout(2))
     self.train_rows, self.eval_rows = self._rows.rows_per_epoch, self._held_out.num_rows
     self.flops_per_row = self._flops()
@@ -101,6 +102,10 @@ class PermutationLM(TextTask):
   @property
   def module(self) -> PermutationModel:
     return PermutationModel(self.encoder_config, self.recipe.reuse_len)
+
+  @property
+  def head(self) -> Head:
+    return Head("permutation_lm")
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     inputs = model_inputs(self.batch(0, np.arange(1)), self.recipe.reuse_len)
