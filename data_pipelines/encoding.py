@@ -51,7 +51,7 @@ def _chinese_word_starts(spans: Sequence[str], encoded: _Spans) -> Bool[np.ndarr
   # Tokenizers that split only at spaces take a whole Chinese clause for one word.
   is_han = np.isin(codes, [code for code in distinct.tolist() if HAN.match(chr(code))])
   words = np.searchsorted(jieba_word_ends(text), at, side="right")
-  return (encoded.word_starts | is_han) & (np.diff(words, prepend=-1) != 0)
+  return (encoded.word_starts | is_han | np.roll(is_han, 1)) & (np.diff(words, prepend=-1) != 0)
 
 
 def _encode_spans(spans: Sequence[str], tokenizer: Tokenizer, with_offsets: bool) -> _Spans:

@@ -79,6 +79,7 @@ def _pool(function: Callable[..., Any], shared: Any, workers: int) -> Iterator[_
 @contextlib.contextmanager
 def _dask(function: Callable[..., Any], shared: Any, scheduler: str) -> Iterator[_Backend]:
   try:
+    import dask
     import distributed
   except ImportError:
     raise Error("--scheduler needs Dask: pip install 'plmx[dask]'") from None
@@ -100,7 +101,8 @@ def _dask(function: Callable[..., Any], shared: Any, scheduler: str) -> Iterator
       # As bytes, because Dask would take a tuple that starts with a function for a task.
       return client.submit(_call_on_dask, function, held, pickle.dumps(item), pure=False)
 
-    yield submit, lambda: sum(client.nthreads().values())
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+      yield submit, lambda: sum(client.nthreads().values())
   except ImportError as error:
     raise Error(f"A Dask worker lacks a package ({error}). Install plmx on every worker.") from None
   except (distributed.KilledWorker, distributed.comm.CommClosedError, CancelledError) as error:

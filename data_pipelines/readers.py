@@ -75,9 +75,8 @@ def _choose_reader(source: Source, documents: str, text_column: str) -> _Reader:
   is_table = bool(suffixes & {".csv", ".tsv"}) and documents == "auto" and bool(head.strip())
   if is_table or tables.find_header(head, text_column, is_table=False):
     return by_column("a table", tables.read)
-  layout = plain_text.layout_within(head)
   if documents != "auto":
-    return _PLAIN_READERS[layout if (documents, layout) == ("block", "spaced") else documents]
+    return _PLAIN_READERS[documents]
   if re.match(r"\s*<(\?xml|!DOCTYPE|html)", head, re.I) or (root and ".xml" in suffixes):
     raise DamagedFile(
       f"{source.path} is XML or HTML (<{root}>), but not MediaWiki, PubMed or JATS. Convert it to "
@@ -85,7 +84,7 @@ def _choose_reader(source: Source, documents: str, text_column: str) -> _Reader:
     )
   if re.match(r'\s*\[\s*(\{\s*)?"', head):
     raise DamagedFile(f"{source.path} is one JSON array. Save it as JSON Lines. {_AS_TEXT}")
-  return _PLAIN_READERS[layout]
+  return _PLAIN_READERS[plain_text.layout_within(head)]
 
 
 def _failing(fault: DamagedFile) -> _Reader:

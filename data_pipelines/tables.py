@@ -36,11 +36,16 @@ def _is_quoted(lines: list[str], delimiter: str) -> bool:
   """Many TSV files leave quote marks bare, where a CSV reader would let one swallow rows."""
   if delimiter != "\t":
     return True
+  is_even = len({line.count("\t") for line in lines[:-1] if line.strip()}) == 1
+  rows = csv.reader(lines, delimiter="\t", strict=True)
   try:
-    widths = {len(row) for row in csv.reader(lines, delimiter="\t", strict=True) if row}
-  except csv.Error as error:
-    return "unexpected end" in str(error) and len({n.count("\t") for n in lines[:-1]}) > 1
-  return len(widths) == 1 and any(line[0] == '"' or '\t"' in line for line in lines)
+    cells = list(rows)
+  except csv.Error as error:  # The lines may stop inside a cell.
+    return "unexpected end" in str(error) and not is_even
+  if is_even and len(cells) < rows.line_num:
+    return False
+  has_quotes = any(line[0] == '"' or '\t"' in line for line in lines)
+  return has_quotes and len({len(row) for row in cells[:-1] if row}) == 1
 
 
 def _lines(texts: Iterable[str], path: object) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from plmx import log
 from plmx.data.tokenizer import Tokenizer
 from plmx.data.wordpiece import SPECIAL_TOKENS, wordpiece_tokenizer
 
@@ -92,5 +93,10 @@ def train(
     for place, character in enumerate(word):
       letters[f"##{character}" if place else character] += n
   alphabet = [letter for letter, _ in letters.most_common()]
+  if (needed := len(alphabet) + len(SPECIAL_TOKENS)) > vocab_size:
+    log.warn(
+      f"A vocabulary of {vocab_size} has no room for all this text's characters, which need "
+      f"{needed}. Words with the rarest become [UNK]. Raise the vocabulary size."
+    )
   pieces = itertools.chain(alphabet, _merges(frequencies, alphabet))
   return build(itertools.islice(pieces, max(vocab_size - len(SPECIAL_TOKENS), 0)))

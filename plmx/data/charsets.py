@@ -31,16 +31,15 @@ def _decoded(sample: bytes, encoding: str) -> str:
 
 
 def from_first_bytes(head: bytes) -> str | None:
-  """The encoding that a byte-order mark shows, or UTF-16's pattern of zeros."""
+  """The encoding that a byte-order mark shows, or UTF-16 that lacks its mark."""
   for mark, encoding in _MARKS.items():
     if head.startswith(mark):
       return encoding
-  even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-  if max(even, odd) > 4 * min(even, odd):
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    text = _decoded(head[:4096], encoding)
+  sample = head[:4096]
+  for encoding in ("utf-16-le", "utf-16-be") if b"\0" in sample else ():
+    text = _decoded(sample, encoding)
     is_text = "\ufffd" not in text and "".join(text.split()).isprintable()
-    if is_text and (max(even, odd) > len(text) / 2 or _is_chinese(text)):
+    if is_text and (len(text.encode("ascii", "ignore")) > len(text) / 2 or _is_chinese(text)):
       return encoding
   return None
 

@@ -1,12 +1,15 @@
 import json
 import lzma
+import shutil
 
 import pytest
+import tokenizers
 
 import plmx
 from plmx.data import hub
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.data.wordpiece import SPECIAL_TOKENS
+from plmx.data_pipelines import sample
 from tests import support
 
 
@@ -60,6 +63,8 @@ def test_roberta_pairs_have_two_separators_and_one_type():
   [
     ("vocab.txt", b"a\nb\n", r"lacks \[PAD\]"),
     ("vocab.txt", b"\xff\xfe\x00", "not UTF-8"),
+    ("spiece.model", b"text", "not a whole SentencePiece"),
+    ("vocab.json", b"{}", "no merges.txt"),
     ("tokenizer.json", b"{}", "not a tokenizer file"),
   ],
 )
@@ -67,3 +72,21 @@ def test_bad_files_are_named(tmp_path, name, content, words):
   (tmp_path / name).write_bytes(content)
   with pytest.raises(plmx.Error, match=f"{name}.*{words}"):
     load_tokenizer(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+  "model, names",
+  [
+    ("FacebookAI/roberta-base", ["vocab.json", "merges.txt"]),
+    ("albert/albert-base-v2", ["spiece.model"]),
+    ("FacebookAI/xlm-roberta-base", ["sentencepiece.bpe.model"]),
+  ],
+)
+def test_older_files_give_the_ids_of_the_released_tokenizer_json(tmp_path, model, names):
+  for name in names:
+    shutil.copy(hub.model_file(support.hub_model(model), name), tmp_path)
+  released = tokenizers.Tokenizer.from_file(str(hub.model_file(model, "tokenizer.json")))
+  ours = load_tokenizer(tmp_path).backend
+  for text in [*(d.text for d in sample.read()[::100]), "``Café'' ＡＢ in 1999, 中文"]:
+    found, expected = ours.encode(text, "b"), released.encode(text, "b")
+    assert (found.ids, found.type_ids) == (expected.ids, expected.type_ids)

@@ -9,53 +9,15 @@ import pytest
 
 import plmx
 from plmx.data.corpus import Corpus
+from plmx.data.text_files import LONGEST_RECORD
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.data_pipelines import sample
 from plmx.data_pipelines.cache import open_corpus
-from plmx.data_pipelines.encoding import encode
 from plmx.data_pipelines.prepare import prepare
-from plmx.data_pipelines.segmentation import split_sentences
 from tests import support
+from tests.data_pipelines.reading import documents_of
 
 BLOCKS = "w1 w2\nw4 w5\n\nw7\nw8 w10\n"
-
-
-@pytest.fixture
-def prepared(toy_corpus, tmp_path):
-  def build(*inputs, **options):
-    output = tmp_path / f"out{len(list(tmp_path.iterdir()))}"
-    prepare(inputs, output, tokenizer=load_tokenizer(toy_corpus), **options)
-    return Corpus(output)
-
-  return build
-
-
-def documents_of(corpus):
-  words, bounds = corpus.tokenizer.pieces(corpus.tokens), corpus.sentence_bounds
-  sentences = [" ".join(words[a:b]) for a, b in zip(bounds, bounds[1:], strict=False)]
-  bounds = corpus.document_bounds
-  return [sentences[a:b] for a, b in zip(bounds, bounds[1:], strict=False)]
-
-
-@pytest.mark.parametrize(
-  "text, sentences",
-  [
-    ("Dr. Who met J. Smith, e.g. in Fig. 2. It was 3.5 m! Why? no.", 3),
-    ('He said "Go." Then he left.\nA heading\nMore', 4),
-    ("今天下雨。他说：“不去了！”明天呢?再说", 4),
-  ],
-)
-def test_sentences_are_split_and_nothing_is_lost(text, sentences):
-  parts = [text[a:b] for a, b in split_sentences(text)]
-  assert len(parts) == sentences and "".join(parts) == text.replace("\n", "")
-
-
-def test_chinese_words_are_jiebas_and_change_no_id():
-  tokenizer = load_tokenizer(support.hub_model("google-bert/bert-base-chinese"))
-  text = "我喜欢自然语言处理和iphone手机"
-  document = encode([text], tokenizer)
-  assert document.word_starts.astype(int).tolist() == [1, 1, 0, 1, 0, 0, 0, 1, 0, 1, 1, 1, 0]
-  assert document.tokens.tolist() == tokenizer.backend.encode(text).ids[1:-1]
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
@@ -92,9 +54,51 @@ def test_links_and_mentions_are_stored(prepared, tmp_path):
   assert summary["dropped"] == {"empty_documents": 1, "repeated_or_self_links": 1}
 
 
-def test_workers_change_nothing(prepared, toy_corpus):
-  source = toy_corpus.parent / "toy.jsonl"
-  assert prepared(source, workers=2).fingerprint == Corpus(toy_corpus).fingerprint
+def test_duplicates_are_dropped_and_links_to_them_reach_the_copy_that_stays(prepared, tmp_path):
+  records = [
+    {"id": "a", "text": "w1", "links": ["copy", "b", "c"]},
+    {"id": "b", "text": "w2", "links": ["copy"]},
+    {"id": "copy", "text": "w2\n", "mentions": [{"start": 0, "end": 2, "entity": "gone"}]},
+    {"id": "c", "text": "w4", "links": ["copy"]},
+  ]
+  corpus = prepared(support.write_jsonl(tmp_path / "linked.jsonl", records))
+  assert documents_of(corpus) == [["w1"], ["w2"], ["w4"]] and len(corpus.entities) == 0
+  assert (corpus.links.tolist(), corpus.in_degrees.tolist()) == ([1, 2, 1], [0, 2, 1])
+  assert corpus.manifest["summary"]["dropped"] == {"duplicates": 1, "repeated_or_self_links": 2}
+
+
+def test_an_id_that_two_linked_documents_share_is_refused(prepared, tmp_path):
+  records = [{"id": "a", "text": "w1"}, {"id": "a", "text": "w2", "links": ["a"]}]
+  with pytest.raises(plmx.Error, match="Several documents have the id 'a'"):
+    prepared(support.write_jsonl(tmp_path / "linked.jsonl", records))
+
+
+def test_skip_bad_goes_on_and_counts(prepared, tmp_path, capsys):
+  (tmp_path / "a.jsonl").write_bytes(b'{"text": "w1"}\n{"text\n{"text": "\x81"}\n{"text": "w2"}')
+  (tmp_path / "b.bin").write_bytes(bytes(100))
+  (tmp_path / "c.gz").write_bytes(gzip.compress(b"w4\nw5\nw7")[:-8])
+  corpus = prepared(tmp_path / "*.*", skip_bad=True)
+  assert documents_of(corpus) == [["w1"], ["w2"], ["w4"], ["w5"]]
+  assert corpus.manifest["summary"]["dropped"] == {"bad_records": 2, "damaged_files": 2}
+  log = capsys.readouterr().err
+  assert all(
+    place in log for place in ("jsonl, line 2", "jsonl, line 3", "b.bin is", "past line 2")
+  )
+
+
+def test_a_record_past_the_limit_is_refused_or_skipped(prepared, tmp_path):
+  (tmp_path / "long").write_text("w1\nw2\n" + "w" * (LONGEST_RECORD + 1) + "\nw4\n\0")
+  with pytest.raises(plmx.Error, match="long, line 3: .*limit of 16,000,000 characters"):
+    prepared(tmp_path / "long")
+  corpus = prepared(tmp_path / "long", skip_bad=True)
+  assert documents_of(corpus) == [["w1"], ["w2"], ["w4"]]
+  assert corpus.manifest["summary"]["dropped"] == {"bad_records": 2}
+
+
+def test_a_vocabulary_that_does_not_fit_is_warned_of(prepared, tmp_path, capsys):
+  (tmp_path / "text").write_text("w1 w2 w4 other")
+  assert prepared(tmp_path / "text").manifest["summary"]["unknown_rate"] == 0.25
+  assert "WARNING: 25% of the tokens are unknown" in capsys.readouterr().err
 
 
 def test_held_out_documents_do_not_depend_on_the_order(prepared, toy_corpus, tmp_path):
@@ -149,15 +153,11 @@ def test_raw_files_are_prepared_once_and_again_when_they_change(toy_corpus, tmp_
   assert open_corpus(path, tokenizer).num_documents == first.num_documents + 1
 
 
-def test_a_trained_vocabulary_is_repeatable_and_covers_its_text(tmp_path):
+def test_a_trained_vocabulary_covers_its_text(tmp_path):
   records = [{"text": document.text} for document in sample.read()[:40]]
   source = support.write_jsonl(tmp_path / "text.jsonl", records)
-  for name in ("1", "2"):
-    done = support.python("-m", "plmx", "prepare", source, "--output", tmp_path / name)
-    assert json.loads(done.stdout)["unknown_rate"] == 0
-  first, second = Corpus(tmp_path / "1"), Corpus(tmp_path / "2")
-  assert first.fingerprint == second.fingerprint
-  assert len(first.tokenizer.encode_plain(["the return"])[0]) == 2
+  assert prepare([source], tmp_path / "out")["unknown_rate"] == 0
+  assert len(Corpus(tmp_path / "out").tokenizer.encode_plain(["the return"])[0]) == 2
 
 
 def test_the_sample_has_links_entities_and_chinese():

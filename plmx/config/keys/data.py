@@ -7,14 +7,18 @@ SETTINGS = {
     object,
     None,
     "A prepared corpus, or raw files, which are prepared on first use and cached. "
-    "Several, with commas between them, are mixed. Unset: the built-in sample.",
+    "Several, with commas between them, are mixed. Unset: the built-in sample. In "
+    "fine-tuning: a task file, a folder of train, dev and test files, or tfds://NAME.",
     may_change=True,
   ),
   "data.weights": Setting(
     tuple, None, "Each mixed corpus's share of the rows. Unset: in proportion to its tokens."
   ),
   "data.eval_path": Setting(
-    object, None, "The data to evaluate on. Unset: held-out documents.", may_change=True
+    object,
+    None,
+    "The data to evaluate on. Unset: held-out documents, or a seeded share of the task file.",
+    may_change=True,
   ),
   "data.tokenizer": Setting(
     object,
