@@ -17,6 +17,7 @@ class Documents:
 
   corpus: Corpus
   numbers: Int[np.ndarray, "N"]  # Ascending.
+  is_held_out: bool = False
 
   def __len__(self) -> int:
     return len(self.numbers)
@@ -50,7 +51,7 @@ def fill_past(
   )
 
 
-def fill_within(corpus: Corpus, starts: Offsets, limits: Offsets, room: int) -> Offsets:
+def fill_within(corpus: Corpus, starts: Offsets, limits: Offsets, room: Offsets | int) -> Offsets:
   """Where to stop after the last sentence that fits in `room`; inside the first if none does."""
   bounds, goals = corpus.sentence_bounds, np.minimum(starts + room, limits)
   before = bounds[np.searchsorted(bounds, goals, side="right") - 1]

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from plmx.data.chunks import Documents
+from plmx.data.graph import LinkOptions
 from plmx.data.layout import Rows
 from plmx.data.masking import Candidates, Masking
 from plmx.data.masking.checked import checked_choice
@@ -26,6 +27,7 @@ class Recipe:
   mask_rate: float = 0.15
   max_predictions: int | None = None
   short_rate: float = 0.1
+  links: LinkOptions = LinkOptions()
 
   @property
   def num_predictions(self) -> int:
@@ -35,35 +37,49 @@ class Recipe:
 class Sampler:
   """An endless stream of rows. Each epoch visits every chunk once, with new pairs and masks."""
 
-  def __init__(self, documents: Documents, recipe: Recipe, seed: int) -> None:
+  def __init__(self, documents: Documents, recipe: Recipe, seed: int, number: int = 0) -> None:
+    self._number = number  # Of its corpus in a mixture.
     self._corpus, self._recipe, self._seed = documents.corpus, recipe, seed
     self._tokenizer = documents.corpus.tokenizer
     self._mask_id = self._tokenizer.special("mask")
     self.layout = self._tokenizer.layout(recipe.pairs.num_segments)
-    self._pairs = recipe.pairs(
-      documents, recipe.seq_len - self.layout.num_special, recipe.short_rate
+    self.pairs = recipe.pairs(
+      documents, recipe.seq_len - self.layout.num_special, recipe.short_rate, recipe.links
     )
 
   @property
   def rows_per_epoch(self) -> int:
-    return len(self._pairs.chunks)
+    return len(self.pairs.chunks)
 
   def rows(self, counters: Int[np.ndarray, "B"]) -> dict[str, np.ndarray]:
     """The rows at these places in the stream."""
     random, length = RowRandom.of(self._seed, counters), self._recipe.seq_len
-    chunks = self._pairs.chunks[shuffled(self._seed, counters, self.rows_per_epoch)]
-    segments = self._pairs.draw(chunks, random)
+    chunks = self.pairs.chunks[shuffled(self._seed, counters, self.rows_per_epoch)]
+    segments = self.pairs.draw(chunks, random)
     rows = self.layout.assemble(self._corpus.tokens, segments.spans, length)
     columns = np.arange(length, dtype=np.int32)
+    corrupted = self._corrupt(rows.ids, self._choose(rows, random), random)
+    if self.pairs.documents.is_held_out:
+      corrupted["is_target"] &= self._is_own(rows, corrupted["target_positions"])
     return {
-      **self._corrupt(rows.ids, self._choose(rows, random), random),
+      **corrupted,
       "type_ids": rows.type_ids,
       "segment_ids": (columns < rows.lengths[:, None]).astype(np.int32),
       "position_ids": np.tile(columns, (len(counters), 1)),
       "class_positions": rows.class_positions,
       "pair_labels": segments.labels,
+      "documents": self._documents_at(segments.spans.starts),
+      "corpus": np.full(len(counters), self._number, np.int32),
       "keys": random.dropout_keys(),
     }
+
+  def _documents_at(self, places: Int[np.ndarray, "B N"]) -> Int[np.ndarray, "B N"]:
+    return (np.searchsorted(self._corpus.token_bounds, places, side="right") - 1).astype(np.int32)
+
+  def _is_own(self, rows: Rows, positions: Int[np.ndarray, "B P"]) -> Bool[np.ndarray, "B P"]:
+    """A held-out row may have its B from a training document, whose words must not be scored."""
+    documents = self._documents_at(np.take_along_axis(rows.sources, positions, axis=1))
+    return np.isin(documents, self.pairs.documents.numbers)
 
   def _choose(self, rows: Rows, random: RowRandom) -> Bool[np.ndarray, "B L"]:
     recipe, allowed = self._recipe, rows.sources >= 0

@@ -54,7 +54,7 @@ def _split(corpus: Corpus, fraction: float) -> tuple[Documents, Documents]:
       f"after {len(held_out)} are held out. Split the text into documents, with a blank line "
       "between them, or set data.eval_path."
     )
-  return Documents(corpus, train), Documents(corpus, held_out)
+  return Documents(corpus, train), Documents(corpus, held_out, is_held_out=True)
 
 
 def _shares(weights: Sequence[float] | None, corpora: Sequence[Corpus]) -> tuple[float, ...]:
@@ -62,10 +62,11 @@ def _shares(weights: Sequence[float] | None, corpora: Sequence[Corpus]) -> tuple
   return tuple(weight / sum(weights) for weight in weights)
 
 
-def _stream(
-  parts: Sequence[Documents], shares: Sequence[float], recipe: Recipe, seed: int
-) -> Stream:
-  samplers = [Sampler(part, recipe, seed + n * _SEEDS_APART) for n, part in enumerate(parts)]
+def _samplers(parts: Sequence[Documents], recipe: Recipe, seed: int) -> list[Sampler]:
+  return [Sampler(part, recipe, seed + n * _SEEDS_APART, n) for n, part in enumerate(parts)]
+
+
+def _stream(samplers: Sequence[Sampler], shares: Sequence[float]) -> Stream:
   return samplers[0] if len(samplers) == 1 else Mixture(samplers, shares)
 
 
@@ -110,10 +111,17 @@ class Corpora:
 
   def samplers(self, recipe: Recipe, seed: int) -> tuple[Stream, Stream]:
     """For training and for evaluation."""
-    return (
-      _stream(self.train, self.weights, recipe, seed),
-      _stream(self.held_out, self.held_out_weights, recipe, EVAL_SEED),
+    train, held_out = (
+      _samplers(self.train, recipe, seed),
+      _samplers(self.held_out, recipe, EVAL_SEED),
     )
+    recipe.pairs.review([sampler.pairs for sampler in train])
+    return _stream(train, self.weights), _stream(held_out, self.held_out_weights)
+
+  def names_of(self, corpus: int, documents: Sequence[int]) -> list[str]:
+    """The titles, or else the ids, of documents of one training corpus."""
+    store = self.train[corpus].corpus
+    return [store.titles[n] or store.ids[n] for n in documents]
 
   def fingerprints(self) -> Mapping[str, str]:
     return {"data.path": _fingerprint(self.train), "data.eval_path": _fingerprint(self.held_out)}

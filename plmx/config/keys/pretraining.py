@@ -1,12 +1,15 @@
 """The keys of pretraining."""
 
-from plmx.config.setting import FRACTION, Rule, Setting, at_least
+from plmx.config.setting import FRACTION, Rule, Setting, at_least, one_of
 
 _SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
 
 SETTINGS = {
   "task.objective": Setting(
     str, "masked", "How the chosen tokens are predicted: `masked`, or XLNet's `permutation`."
+  ),
+  "task.pair_loss": Setting(
+    bool, True, "False keeps the pairs but does not learn their class: LinkBERT's `no DRP`."
   ),
   "data.masking": Setting(
     object,
@@ -24,10 +27,34 @@ SETTINGS = {
     int, None, "The most predictions in a row. Unset: the rate times the length.", at_least(1)
   ),
   "data.pairs": Setting(
-    object, "next_sentence", "`next_sentence`, or `none` for one segment a row."
+    object, "next_sentence", "`next_sentence`, `linked`, or `none` for one segment a row."
   ),
   "data.short_rate": Setting(
     float, 0.1, "The share of pairs cut to a random shorter length.", FRACTION
+  ),
+  "data.link_graph": Setting(
+    str,
+    "corpus",
+    "For `linked`: the corpus's hyperlinks or citations, each document's 5 nearest by TF-IDF, or "
+    "random links as a control.",
+    one_of("corpus", "tfidf", "random"),
+  ),
+  "data.link_diversity": Setting(
+    bool, True, "For `linked`: draw a target with odds of 1 / its in-degree, and not evenly."
+  ),
+  "data.link_scope": Setting(
+    str,
+    "segment",
+    "For `linked`: prefer the links anchored in segment A, or take any of its document's.",
+    one_of("segment", "document"),
+  ),
+  "data.link_thirds": Setting(
+    bool,
+    True,
+    "For `linked`: if a third of the rows or more have links, they make up for those without.",
+  ),
+  "data.link_cap": Setting(
+    bool, False, "For `linked`: B is no longer than A's real continuation. For short documents."
   ),
   "data.reuse_len": Setting(
     int,

@@ -58,10 +58,11 @@ class Pairs(PairScheme):
     cuts = np.minimum(corpus.sentence_bounds[first_cut + random.below("cut", num_cuts)], stops)
 
     own = np.searchsorted(corpus.token_bounds, starts, side="right") - 1
-    labels, others = self.choose_partners(own, num_cuts > 0, random)
+    labels, others = self.choose_partners(own, Chunks(starts, cuts), num_cuts > 0, random)
     other_starts, other_stops = self._run_from(
       others, np.maximum(wanted - (cuts - starts), 1), random
     )
+    other_stops = self.limit_partners(Chunks(other_starts, other_stops), stops - cuts)
     follows = labels == 0
     spans = Spans(
       np.stack([starts, np.where(follows, cuts, other_starts)], axis=1),
@@ -70,13 +71,21 @@ class Pairs(PairScheme):
     return Segments(trim(spans, self.room, random), labels.astype(np.int32))
 
   def choose_partners(
-    self, own: Int[np.ndarray, "B"], can_follow: Bool[np.ndarray, "B"], random: RowRandom
+    self,
+    own: Int[np.ndarray, "B"],
+    first: Chunks,
+    can_follow: Bool[np.ndarray, "B"],
+    random: RowRandom,
   ) -> tuple[Int[np.ndarray, "B"], Int[np.ndarray, "B"]]:
     """Each row's label, and the document that B comes from unless the label is 0."""
     numbers = self.documents.numbers
     place = random.below("other document", len(numbers) - 1)
     others = numbers[place + (place >= np.searchsorted(numbers, own))]
     return np.where(can_follow & (random.uniform("follows") < 0.5), 0, 1), others
+
+  def limit_partners(self, others: Chunks, continuations: Offsets) -> Offsets:
+    """Where a B from another document stops, given how long the real continuation is."""
+    return others.stops
 
   def _run_from(
     self, documents: Int[np.ndarray, "B"], wanted: Int[np.ndarray, "B"], random: RowRandom

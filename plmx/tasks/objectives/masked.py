@@ -13,6 +13,7 @@ from plmx.models.heads import PretrainingModel
 from plmx.models.task_heads import Head
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import Corpora
+from plmx.tasks.link_graphs import link_options
 from plmx.tasks.objectives.common import fit_batch_to_sample, score_words
 from plmx.tasks.text import TextTask, tokens_of
 
@@ -28,6 +29,7 @@ class MaskedLM(TextTask):
       mask_rate=data.mask_rate,
       max_predictions=data.max_predictions,
       short_rate=data.short_rate,
+      links=link_options(data),
     )
     self.corpora = Corpora(config, self.given_tokenizer)
     self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed)
@@ -61,7 +63,13 @@ class MaskedLM(TextTask):
     return self._eval_sampler.rows(rows)
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
-    return dict.fromkeys(("mlm_loss", "mlm_accuracy"), batch["is_target"].sum(1))
+    words = dict.fromkeys(("mlm_loss", "mlm_accuracy"), batch["is_target"].sum(1))
+    return words | {f"pair_recall_{name}": rows for name, rows in self._classes(batch).items()}
+
+  def _classes(self, batch: Batch) -> dict[str, Any]:
+    """Which rows belong to each class of pair."""
+    names = self.recipe.pairs.label_names
+    return {name: batch["pair_labels"] == label for label, name in enumerate(names)}
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
     result: Any = self.module.apply(
@@ -76,10 +84,12 @@ class MaskedLM(TextTask):
     )
     losses, metrics = {"mlm_loss": loss}, {"mlm_accuracy": right}
     if result.pair_logits is not None:
-      losses["pair_loss"] = optax.softmax_cross_entropy_with_integer_labels(
-        result.pair_logits, batch["pair_labels"]
-      )
-      metrics["pair_accuracy"] = result.pair_logits.argmax(-1) == batch["pair_labels"]
+      logits, labels = result.pair_logits, batch["pair_labels"]
+      learned = losses if self.config.task.pair_loss else metrics
+      learned["pair_loss"] = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+      metrics["pair_accuracy"] = is_right = logits.argmax(-1) == labels
+      for name, rows in self._classes(batch).items():
+        metrics |= {f"pair_share_{name}": rows, f"pair_recall_{name}": rows & is_right}
     return Output(losses, metrics)
 
   def fingerprints(self) -> Mapping[str, str]:
@@ -94,6 +104,7 @@ class MaskedLM(TextTask):
       for position, target in zip(positions, targets, strict=True):
         pieces[position] = f"⟦{pieces[position]}→{target}⟧"
       pair = {"pair": names[batch["pair_labels"][row]]} if names else {}
+      pair["documents"] = self.corpora.names_of(batch["corpus"][row], batch["documents"][row])
       described.append(
         {"text": " ".join(pieces), "tokens": len(pieces), "predicted": len(targets), **pair}
       )
