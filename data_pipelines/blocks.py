@@ -36,7 +36,7 @@ class Source:
         if len(head) > _HEAD_SIZE:
           return head[:_HEAD_SIZE], False
     except text_files.DamagedFile:
-      if not head:
+      if not head.strip():
         raise
     return head, True
 

@@ -9,7 +9,7 @@ import collections
 import itertools
 import string
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -38,7 +38,7 @@ class _Spans(NamedTuple):
   lengths: Int[np.ndarray, "U"]
 
 
-def _flat(lists: Iterable[Iterable[int]]) -> Int[np.ndarray, "total"]:
+def _flat(lists: Iterable[Iterable[Any]]) -> Int[np.ndarray, "total"]:
   return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
 
 

@@ -17,7 +17,8 @@ import plmx
 from plmx import log
 from plmx.errors import Error
 
-_Key, _Result = TypeVar("_Key"), TypeVar("_Result")
+_Key = TypeVar("_Key")
+_Result = TypeVar("_Result")
 _RESUME = "Run the same command again to go on from there"
 _CONNECT_SECONDS = 20
 _shared: Any  # In a pool's worker: the first argument of every call.

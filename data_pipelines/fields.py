@@ -12,7 +12,13 @@ from plmx.errors import Error
 OPTIONAL = ("id", "title", "links", "mentions")
 
 
+def _whole(value: Any) -> Any:
+  """A table with gaps in a column of whole numbers writes 12 as 12.0."""
+  return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _identifier(value: Any, field: str) -> str:
+  value = _whole(value)
   if isinstance(value, bool) or not isinstance(value, str | int):
     raise ValueError(f"{field} must be a string or a whole number, but is {repr(value)[:40]}")
   return str(value)
@@ -30,8 +36,10 @@ def _mention(item: Any, text: str) -> Mention:
     raise ValueError("each mention must be an object with `start`, `end` and `entity`")
   if item["entity"] == "":
     raise ValueError("a mention's `entity` is empty")
-  start, end = item["start"], item["end"]
-  if not (type(start) is type(end) is int and 0 <= start < end <= len(text)):
+  start, end = _whole(item["start"]), _whole(item["end"])
+  if not type(start) is type(end) is int:
+    raise ValueError(f"a mention's offsets must be whole numbers, but are {start!r} and {end!r}")
+  if not 0 <= start < end <= len(text):
     raise ValueError(
       f"the mention from {start} to {end} is not inside the text's {len(text)} characters"
     )

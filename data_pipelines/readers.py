@@ -64,15 +64,19 @@ def _choose_reader(source: Source, documents: str, text_column: str) -> _Reader:
 
   if _is_parquet(source.path):
     return by_column("Parquet", parquet.read)
-  head, suffixes = source.head()[0], {suffix.lower() for suffix in source.path.suffixes}
+  (head, is_whole), suffixes = source.head(), {suffix.lower() for suffix in source.path.suffixes}
+  if is_whole and not head.strip():
+    return _Reader("empty", lambda _: iter([blocks.holding([Dropped("empty_files")])]))
   root = xml_records.root_of(head)
   if root in _XML_READERS and (root != "article" or "<front" in head):
     return _XML_READERS[root]
   if wikiextractor.OPENING.match(head):
     return _Reader("WikiExtractor's output", wikiextractor.read)
+  if documents == "auto" and re.match(r'\s*\[\s*(\{\s*)?"', head):
+    raise DamagedFile(f"{source.path} is one JSON array. Save it as JSON Lines. {_AS_TEXT}")
   if suffixes & {".jsonl", ".ndjson"} or re.match(r'\s*\{\s*"', head):
     return by_column("JSON Lines", jsonl.read)
-  is_table = bool(suffixes & {".csv", ".tsv"}) and documents == "auto" and bool(head.strip())
+  is_table = bool(suffixes & {".csv", ".tsv"}) and documents == "auto"
   if is_table or tables.find_header(head, text_column, is_table=False):
     return by_column("a table", tables.read)
   if documents != "auto":
@@ -82,8 +86,6 @@ def _choose_reader(source: Source, documents: str, text_column: str) -> _Reader:
       f"{source.path} is XML or HTML (<{root}>), but not MediaWiki, PubMed or JATS. Convert it to "
       f"JSON Lines. {_AS_TEXT}"
     )
-  if re.match(r'\s*\[\s*(\{\s*)?"', head):
-    raise DamagedFile(f"{source.path} is one JSON array. Save it as JSON Lines. {_AS_TEXT}")
   return _PLAIN_READERS[plain_text.layout_within(head)]
 
 

@@ -24,12 +24,13 @@ def parse(serialized: bytes) -> Any:
   """The ModelProto that a model file holds."""
   from sentencepiece import sentencepiece_model_pb2
 
-  return sentencepiece_model_pb2.ModelProto.FromString(serialized)
+  messages: Any = sentencepiece_model_pb2  # Its classes are made as it is imported.
+  return messages.ModelProto.FromString(serialized)
 
 
 def text_steps(*, lowercase: bool, strip_accents: bool) -> list[normalizers.Normalizer]:
   """What XLNet and ALBERT do to text before SentencePiece sees it."""
-  steps = [normalizers.Replace("``", '"'), normalizers.Replace("''", '"')]
+  steps: list[normalizers.Normalizer] = [normalizers.Replace(mark, '"') for mark in ("``", "''")]
   steps += [normalizers.NFKD(), normalizers.StripAccents()] * strip_accents
   return steps + [normalizers.Lowercase()] * lowercase
 

@@ -30,7 +30,7 @@ _NOT_TEXT = {
 _GUESSES = {"gb18030": "GB18030", "cp1252": "Windows-1252"}
 _announced: set[str] = set()
 
-codecs.register_error("plmx.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("plmx.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 class DamagedFile(Error):

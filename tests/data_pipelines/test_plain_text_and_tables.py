@@ -64,7 +64,7 @@ def test_prose_that_starts_with_the_word_text_is_no_table(tmp_path):
     ("a.csv", "id,body\n1,a\n", r"no column `text`, only \['id', 'body'\]"),
     ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: the row has 3 cells"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: no row ends"),
-    ("a.json", '[{"text": "a"}]', "one JSON array"),
+    ("a.jsonl", '[{"text": "a"}]', "one JSON array"),
     ("a", '<?xml version="1.0"?><book>a</book>', r"XML or HTML \(<book>\)"),
     ("a", b"PAR1\x15" + bytes(99), "cut short or damaged"),
   ],

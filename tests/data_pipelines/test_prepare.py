@@ -37,7 +37,7 @@ def test_files_folders_and_globs_give_the_same_corpus(prepared, tmp_path):
 
 
 def test_links_and_mentions_are_stored(prepared, tmp_path):
-  mention = {"start": 6, "end": 12, "entity": "Q1"}
+  mention = {"start": 6, "end": 12.0, "entity": "Q1"}
   records = [
     {"id": "a", "title": "Å", "text": "w1\nw2 w3x w4", "links": ["b", "gone", "a"]},
     {"id": "empty", "text": " "},
@@ -77,9 +77,11 @@ def test_skip_bad_goes_on_and_counts(prepared, tmp_path, capsys):
   (tmp_path / "a.jsonl").write_bytes(b'{"text": "w1"}\n{"text\n{"text": "\x81"}\n{"text": "w2"}')
   (tmp_path / "b.bin").write_bytes(bytes(100))
   (tmp_path / "c.gz").write_bytes(gzip.compress(b"w4\nw5\nw7")[:-8])
+  (tmp_path / "d.xml").touch()
   corpus = prepared(tmp_path / "*.*", skip_bad=True)
   assert documents_of(corpus) == [["w1"], ["w2"], ["w4"], ["w5"]]
-  assert corpus.manifest["summary"]["dropped"] == {"bad_records": 2, "damaged_files": 2}
+  dropped = corpus.manifest["summary"]["dropped"]
+  assert dropped == {"bad_records": 2, "damaged_files": 2, "empty_files": 1}
   log = capsys.readouterr().err
   assert all(
     place in log for place in ("jsonl, line 2", "jsonl, line 3", "b.bin is", "past line 2")

@@ -54,7 +54,9 @@ def test_ids_are_those_of_sentencepiece_itself(lines, kind):
   ours = sentence_pieces.convert(sentence_pieces.parse(model), [], "converted")
   theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
   if kind == "unigram":  # XLNet's one departure: it splits a comma off a digit.
-    assert "0," in theirs.encode("0,", str) and "0," not in ours.encode_plain(["0,"])[0].tokens
+    assert (
+      "0," in theirs.encode("0,", out_type=str) and "0," not in ours.encode_plain(["0,"])[0].tokens
+    )
     lines = [line for line in lines if not re.search(r"\d,", line)]
   texts = [*lines, "a <sep> [SEP] 未知 b"]
   assert [e.ids for e in ours.encode_plain(texts)] == theirs.encode(texts)
