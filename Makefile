@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: demo test lint docs oracles
 

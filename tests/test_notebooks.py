@@ -10,7 +10,6 @@ from tests import support
 @pytest.fixture
 def execute(tmp_path, monkeypatch):
   nbformat, nbclient = support.need("nbformat"), support.need("nbclient")
-  monkeypatch.delenv("XLA_FLAGS", raising=False)
   monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
   monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
@@ -28,11 +27,11 @@ def execute(tmp_path, monkeypatch):
 
 def test_quickstart_ends_with_curves_guesses_and_an_export(execute, tmp_path):
   support.hub_model("google/bert_uncased_L-2_H-128_A-2")
-  outputs = execute("quickstart", 5)
+  outputs = execute("quickstart", 3)
   assert any("image/png" in output.get("data", {}) for output in outputs)
   assert "'score'" in json.dumps(outputs)
   losses = support.history(tmp_path / "runs/quickstart", "eval/mlm_loss")
-  assert losses[-1] < losses[0]
+  assert losses[-1] < losses[0] < 7  # New weights would start at ln 30522 = 10.3.
   assert (tmp_path / "exported/model.safetensors").exists()
 
 

@@ -24,9 +24,11 @@ def add_words(tokenizer: Tokenizer, words: Sequence[str], source: str) -> Tokeni
   They join the model's own vocabulary. The library's added tokens would also match inside other
   words, and would split the text around them.
   """
+  if not any(map(str.strip, words)):
+    raise Error(f"{source} has no words. Put one on each line, or unset data.new_words.")
   backend, stored = tokenizer.backend, json.loads(tokenizer.backend.to_str())
-  model, new = stored["model"], {}
-  unknown = tokenizer.find_special("unk")
+  model, unknown = stored["model"], tokenizer.find_special("unk")
+  new: dict[str, None] = {}  # A set that keeps its order.
   for number, word in enumerate(map(str.strip, words), start=1):
     stretches = _as_seen(backend, word) if word else []
     if len(stretches) > 1:

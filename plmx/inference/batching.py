@@ -66,6 +66,6 @@ def run_in_buckets(
         inputs = padded([rows[number] for number in chosen], (size, length), pad_id)
         leaves, structure = jax.tree.flatten(jax.device_get(function(inputs)))
         for n, number in enumerate(chosen):
-          results[number] = structure.unflatten([leaf[n] for leaf in leaves])
+          results[number] = jax.tree.unflatten(structure, [leaf[n] for leaf in leaves])
         bar.advance(line, len(chosen))
   return results

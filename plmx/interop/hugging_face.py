@@ -109,12 +109,12 @@ def _find_head(family: Family, theirs: Json, tensors: Tensors, source: str) -> H
       f"{', '.join(table.architecture for table in full)}. Set `architectures` in its config."
     )
     return None
-  table = max((t for t in full if t.kind in kinds), key=lambda t: len(t.links), default=None)
-  for copy, original in table.tied.items() if table else ():
+  best = max((t for t in full if t.kind in kinds), key=lambda t: len(t.links), default=None)
+  for copy, original in best.tied.items() if best else ():
     if copy in tensors and not np.array_equal(tensors[copy], tensors[original]):
       log.warn(f"The head of {source} is skipped: plmx ties {copy} to {original}, and they differ.")
       return None
-  return table
+  return best
 
 
 def _head(table: HeadTable | None, theirs: Json, params: Tensors, path: Path) -> Head:

@@ -14,7 +14,7 @@ from plmx.models.task_heads import Outputs
 Computed = Callable[[Inputs], Outputs]
 
 
-def all_outputs(model: SavedModel, params: Any, inputs: Inputs) -> Outputs:
+def all_outputs(model: SavedModel, params: Any, inputs: Inputs) -> Any:
   """Those of the head; then, unless a task has taken the model over, its states and embedding."""
   how = model.pooling or pooling.Pooling()
 

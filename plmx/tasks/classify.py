@@ -1,5 +1,6 @@
 """One class for one text or two."""
 
+import collections
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from plmx.data.task_files import texts
 from plmx.data.task_files.labels import listed
+from plmx.data.task_files.records import warn_of
 from plmx.data.task_files.texts import Texts
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
@@ -65,6 +67,12 @@ class Classify(SequenceKind):
         f"{listed(labels)}. For scores use task.kind=regress. Otherwise set data.label_column, or "
         "list the classes in data.labels."
       )
+    counts = collections.Counter(example.label for example in examples)
+    if len(examples) > _MANY_CLASSES * len(labels):
+      lone = [
+        f"{e.place}: {e.label!r}" for e in examples if e.label in labels and counts[e.label] == 1
+      ]
+      warn_of(lone, "label(s) occur only once. Check their spelling")
     return labels
 
   def targets(self, examples: Sequence[Texts]) -> Int[np.ndarray, "N"]:

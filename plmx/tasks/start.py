@@ -55,7 +55,7 @@ def _check_extends(tokenizer: Tokenizer, start: SavedModel) -> None:
 
 def given_tokenizer(config: Any, start: SavedModel | None) -> Tokenizer | None:
   """That of `data.tokenizer`, or else of `start`, with `data.new_words` added."""
-  data, tokenizer = config.data, start and start.tokenizer
+  data, tokenizer = config.data, start.tokenizer if start else None
   if data.tokenizer is not None:
     tokenizer = load_tokenizer(data.tokenizer)
   if words := data.get("new_words"):

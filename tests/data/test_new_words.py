@@ -23,6 +23,11 @@ def test_a_new_word_is_one_token_and_nothing_else_changes(kind, tmp_path):
   assert add_words(new, ["faded"], "words.txt") is new
 
 
+def test_an_empty_list_is_refused():
+  with pytest.raises(plmx.Error, match="words.txt has no words"):
+    add_words(toys.wordpiece(), ["", " "], "words.txt")
+
+
 def test_a_word_that_can_never_be_one_token_is_named():
   with pytest.raises(plmx.Error, match="words.txt, line 2: the tokenizer splits 'il-2'"):
     add_words(toys.wordpiece(), ["faded", "il-2"], "words.txt")

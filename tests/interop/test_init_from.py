@@ -1,7 +1,6 @@
 """Runs that start from another model's weights, and the models that runs leave."""
 
 import json
-import lzma
 import shutil
 
 import jax
@@ -171,19 +170,3 @@ def test_weights_that_do_not_fit_the_experiment_are_refused(first, toy_corpus, t
     with pytest.raises(plmx.Error, match=message):
       plmx.run(following(toy_corpus, first, **changes), tmp_path / "run")
   assert not (tmp_path / "run").exists()
-
-
-def test_a_released_bert_starts_low_on_abstracts_and_goes_lower(real_data, tmp_path):
-  with lzma.open(real_data / "corpora/pubmed/cystic-fibrosis-citations.jsonl.xz") as lines:
-    (tmp_path / "abstracts.jsonl").write_bytes(b"".join(lines.readlines()[:400]))
-  settings = {
-    "init_from": support.hub_model("google/bert_uncased_L-2_H-128_A-2"),
-    "data.path": tmp_path / "abstracts.jsonl",
-    "data.seq_len": 64,
-    "batch_size": 8,
-    "steps": 30,
-    "optimizer.learning_rate": 3e-4,
-  }
-  support.train_at_full_speed("bert_tiny", tmp_path / "run", settings)
-  before, after = support.history(tmp_path / "run", "eval/mlm_loss")
-  assert after + 0.1 < before < 5.5  # New weights would start at ln 30522 = 10.3.

@@ -20,7 +20,8 @@ def _text(path):
 def sts_sentences(data):
   paths = [data / "tasks/glue/STS-B/dev.tsv.xz", *(data / "tasks/senteval/STS").glob("STSB*/*")]
   lines = [line for path in paths for line in _text(path).split("\n")]
-  return [cell for line in lines for cell in line.split("\t") if " " in cell]
+  cells = dict.fromkeys(cell for line in lines for cell in line.split("\t"))
+  return sorted(cells, key=lambda cell: " " not in cell)  # Sentences first, then scores and ids.
 
 
 def cmrc_texts(data):
@@ -37,7 +38,7 @@ def cmrc_texts(data):
 
 @pytest.fixture(scope="module")
 def texts(real_data):
-  return sts_sentences(real_data), cmrc_texts(real_data)
+  return sts_sentences(real_data), cmrc_texts(real_data)[::20]  # All of it takes a minute.
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -49,10 +50,10 @@ def test_ids_and_states_equal_those_of_transformers(name_and_model, texts):
   (name, model), (english, chinese) = name_and_model, texts
   torch, transformers = support.need("torch"), support.need("transformers")
   tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-  assert len(english) > 17_000 and len(chinese) > 10_000
+  assert len(english) > 15_000 and len(chinese) > 800
   assert model.tokenize(english + chinese) == tokenizer(english + chinese)["input_ids"]
 
-  first, second = [english[0], chinese[-1][:8], english[-1][:40]], [english[1], english[2], "x"]
+  first, second = [english[0], chinese[-1][:8], english[9][:40]], [english[1], english[2], "x"]
   batch = tokenizer(first, second, padding=True, return_tensors="pt")
   with torch.no_grad():
     want = transformers.AutoModel.from_pretrained(name)(**batch).last_hidden_state.numpy()

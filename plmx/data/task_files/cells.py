@@ -23,8 +23,8 @@ class Row(NamedTuple):
 
 
 def is_blank(cells: Sequence[str]) -> bool:
-  """An empty row, or a ruled line."""
-  return all(map(_BLANK.fullmatch, cells))
+  """An empty row, or a ruled line. Among several cells, a dash stands for an empty one."""
+  return all(_BLANK.fullmatch(cell) or (cell == "-" and len(cells) > 1) for cell in cells)
 
 
 @functools.cache

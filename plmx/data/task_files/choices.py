@@ -8,7 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from plmx.data.task_files import columns
-from plmx.data.task_files.records import Example, NoLabels, Options, Record, Table, plain, shown
+from plmx.data.task_files.records import (
+  Example,
+  NoLabels,
+  Options,
+  Record,
+  Table,
+  plain,
+  shown,
+  tidy,
+)
 from plmx.data.task_files.texts import label_name
 from plmx.errors import Error
 
@@ -91,6 +100,11 @@ def from_table(table: Table, options: Options) -> list[Choices]:
   if not table.named:
     last = [label_name([*record.values()][-1], record.place) for record in records]
     has_answers = sum(len(cell) == 1 for cell in last) > len(last) / 2
+    if options.labelled and not has_answers:
+      raise NoLabels(
+        f"{table.source} has no header, and its last column holds no answer letters. Add a header "
+        "such as question,A,B,C,D,answer. For a file without answers, use plmx predict."
+      )
     records = [_named(record, has_answers) for record in records]
   question_keys, answer_keys = list(_QUESTION), list(_ANSWER)
   if options.text_columns and table.named:
@@ -108,9 +122,9 @@ def from_table(table: Table, options: Options) -> list[Choices]:
     stem = record.text("sent2") if record.find("sent2") else ""
     examples.append(
       Choices(
-        passage=record.text(*_PASSAGE).strip() if record.find(*_PASSAGE) else "",
-        question=record.text(*question_keys).strip(),
-        options=tuple(f"{stem} {given.text(name)}".strip() for name in given),
+        passage=tidy(record.text(*_PASSAGE)) if record.find(*_PASSAGE) else "",
+        question=tidy(record.text(*question_keys)),
+        options=tuple(tidy(f"{stem} {given.text(name)}") for name in given),
         names=tuple(given),
         place=record.place,
         id=record.find(*columns.ID_NAMES),

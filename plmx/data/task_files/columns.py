@@ -37,6 +37,11 @@ _WORD = re.compile(rf"[{_IDEOGRAPH}]{{1,2}}|[^\s{_IDEOGRAPH}]+")
 _SAMPLED = 2000
 
 
+def count_words(text: str) -> int:
+  """Roughly, in any script."""
+  return len(_WORD.findall(text))
+
+
 def _listed(table: Table) -> str:
   return ", ".join(table.columns)
 
@@ -74,7 +79,7 @@ def _wordiness(values: Sequence[Any]) -> float:
   texts = [value for value in values if value and as_number(value) is None]
   if len(texts) <= len(values) / 2:
     return 0
-  words = statistics.fmean(len(_WORD.findall(text)) for text in texts)
+  words = statistics.fmean(map(count_words, texts))
   return words * min(1, 3 * len(set(texts)) / len(texts))
 
 
@@ -124,7 +129,7 @@ def _candidates(table: Table, keys: list[str], numeric: bool) -> list[str]:
     has_fractions = any(not number.is_integer() for number in numbers)
     is_index = distinct == len(filled) > 5 and not has_fractions
     if len(filled) > len(values) / 2 and not is_index and (is_numeric or not numeric):
-      ranks[key] = (distinct > 1, has_fractions == numeric, is_numeric and distinct <= 2)
+      ranks[key] = (distinct > 1, has_fractions == numeric, is_numeric and len({*numbers}) <= 2)
   return [key for key, rank in ranks.items() if rank == max(ranks.values())]
 
 
@@ -137,7 +142,7 @@ def label_column(table: Table, options: Options, texts: Sequence[str], numeric: 
   if usual := _usual(table, [options.usual_label_column]):
     return usual[0]
   names = SCORE_NAMES if numeric else (*CLASS_NAMES, "score", "rating", "answer")
-  if table.named and (named := table.columns.key(*names)):
+  if table.named and (named := table.columns.key(*names)) and named not in texts:
     return named
   ids = {table.columns.key(name) for name in ID_NAMES}
   found = _candidates(table, [k for k in table.columns if k not in (*texts, *ids)], numeric)

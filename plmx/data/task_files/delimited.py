@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from plmx import log
 from plmx.data.task_files import cells
 from plmx.data.task_files.cells import Row, Survey
-from plmx.data.task_files.columns import KNOWN_NAMES
+from plmx.data.task_files.columns import KNOWN_NAMES, count_words
 from plmx.data.task_files.records import Options, Record, Table, as_number, plain, shown, warn_of
 from plmx.errors import Error
 
 _FORMS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 _SURVEYED = 400_000  # Characters.
 _MOST_TITLE_ROWS = 10
+_SENTENCE_ENDS = tuple(".!。！？")
+_NO_VALUE = re.compile(r"nan|n/?a|null|none|inf|#\S+[!?]", re.IGNORECASE)
+_TOTAL = ("total", "sum", "grandtotal", "合计", "总计")
 _EXCEL_HINT = re.compile(r'"?sep=([\t;,|])"?\n')
 
 
@@ -21,7 +24,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _could_be_names(row: Sequence[str]) -> bool:
-  return not any(_is_number(cell) or len(cell) > 60 or len(cell.split()) > 5 for cell in row)
+  return not any(_is_number(cell) or len(cell) > 60 or count_words(cell) > 5 for cell in row)
 
 
 def _is_a_table(seen: Survey) -> bool:
@@ -71,8 +74,12 @@ def _is_header(row: list[str], below: list[list[str]], options: Options) -> bool
   novel = [(name, values) for name, values in zip(row, columns, strict=True) if name not in values]
   if any(plain(name) in KNOWN_NAMES for name, _ in novel):
     return True
+  # A first row of data with a spoilt label must get its error, and not pass for a header.
+  if any(cell.strip().endswith(_SENTENCE_ENDS) or _NO_VALUE.fullmatch(cell) for cell in row):
+    return False
   return len(novel) == len(row) > 1 and any(
     values
+    and plain(name)
     and not _is_number(name)
     and (all(map(_is_number, values)) or cells.is_categorical(values))
     for name, values in novel
@@ -113,7 +120,21 @@ def _names(header: Row, width: int) -> list[str]:
 
 def _is_sts_benchmark(rows: list[Row]) -> bool:
   """Its release has seven columns, and on some rows two more that credit the sentences."""
-  return all(len(row.cells) in (7, 9) and _is_number(row.cells[4]) for row in rows)
+  scored = sum(len(row.cells) in (7, 9) and _is_number(row.cells[4]) for row in rows)
+  return scored > 0.9 * len(rows) and {7, 9} <= {len(row.cells) for row in rows}
+
+
+def _without_empty_end(rows: list[Row], width: int) -> tuple[list[Row], int]:
+  """Spreadsheets may end every row in a delimiter."""
+  while width > 1 and not any(row.cells[-1].strip() for row in rows if len(row.cells) >= width):
+    rows = [Row(line, row[:-1] if len(row) >= width else row) for line, row in rows]
+    width -= 1
+  return rows, width
+
+
+def _is_total(row: list[str]) -> bool:
+  first, *rest = [cell for cell in row if cell.strip()]
+  return plain(first) in _TOTAL and bool(rest) and all(map(_is_number, rest))
 
 
 def read_delimited(text: str, source: str, options: Options) -> Table:
@@ -123,8 +144,11 @@ def read_delimited(text: str, source: str, options: Options) -> Table:
     rows = rows[1:]
   if not rows:
     return Table(source, "", [])
+  rows, width = _without_empty_end(rows, width)
   titles, header = _split_top(rows, width, options)
   rows = rows[len(titles) + bool(header) :]
+  if rows and _is_total(rows[-1].cells):
+    log.warn(f"{source}, line {rows.pop().line}: taken for a row of totals, and skipped.")
   for title in titles:
     log.info(f"{source}, line {title.line}: taken for a title: {shown(title.cells[0])}")
   if header:
@@ -132,8 +156,8 @@ def read_delimited(text: str, source: str, options: Options) -> Table:
     repeats = [f"{source}, line {row.line}" for row in rows if row.cells == header.cells]
     warn_of(repeats, "row(s) repeat the header and are skipped")
     rows = [row for row in rows if row.cells != header.cells]
-  elif len({len(row.cells) for row in rows}) > 1 and _is_sts_benchmark(rows):
-    rows, width = [Row(row.line, row.cells[:7]) for row in rows], 7
+  elif _is_sts_benchmark(rows):
+    rows, width = [Row(line, row[:7] if len(row) == 9 else row) for line, row in rows], 7
   names = _names(header, width) if header else [str(n) for n in range(1, width + 1)]
   records = []
   for line, row in rows:

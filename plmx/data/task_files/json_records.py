@@ -9,13 +9,14 @@ from plmx.data.task_files.records import Record, Table, plain, shown
 from plmx.errors import Error
 
 _STRING_OR_MARK = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|[{}\n]')
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP = re.compile(r"(?:[\s,\ufeff]|(?:#|//)[^\n{}]*)*+")
 _START = re.compile(r'\s*(\[\s*)?\{\s*("(?:[^"\\\n]|\\.)*"\s*:|\})|\s*\[\s*[\["\]]')
 _WRAPPERS = ("data", "records", "examples", "rows", "items")
 
 
 def looks_like_json(text: str) -> bool:
-  return bool(_START.match(text))
+  gap = _GAP.match(text)
+  return bool(gap and _START.match(text, gap.end()))
 
 
 def _object_lines(text: str) -> Iterator[int]:

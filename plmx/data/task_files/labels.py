@@ -1,6 +1,7 @@
 """The names of a model's outputs, and how a file's spellings map onto them."""
 
 import collections
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from plmx import log
@@ -10,7 +11,7 @@ _MOST_LISTED = 12
 
 
 def _folded(name: str) -> str:
-  return " ".join(name.casefold().split())
+  return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def collect(names: Iterable[str]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from plmx.data.task_files.records import (
   as_number,
   plain,
   shown,
+  tidy,
   warn_of,
 )
 from plmx.errors import Error
@@ -119,7 +120,7 @@ def from_table(table: Table, options: Options) -> list[Question]:
     if id(holder) not in contexts:
       contexts[id(holder)] = holder.text(*context_keys)
     context, answers, span = contexts[id(holder)], None, None
-    text = question.text(*question_keys).strip()
+    text = tidy(question.text(*question_keys))
     if options.labelled:
       if not any(other.key(*_ANSWERS) for other, _, _ in found):
         raise NoLabels(f"{table.source} has no answers. For such a file, use plmx predict.")

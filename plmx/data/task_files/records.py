@@ -69,6 +69,11 @@ def as_number(value: Any) -> float | None:
   return float(value) if is_number and math.isfinite(value) else None
 
 
+def tidy(text: str) -> str:
+  """With accents composed, as macOS and some editors do not save them. It moves offsets."""
+  return unicodedata.normalize("NFC", text).strip()
+
+
 def shown(value: Any) -> str:
   text = repr(value)
   return text if len(text) <= 60 else f"{text[:57]}..."

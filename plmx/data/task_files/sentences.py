@@ -13,7 +13,16 @@ import tokenizers
 from plmx import log
 from plmx.data.task_files import cells, columns, tables
 from plmx.data.task_files.delimited import read_delimited
-from plmx.data.task_files.records import Example, NoLabels, Options, Record, Table, plain, shown
+from plmx.data.task_files.records import (
+  Example,
+  NoLabels,
+  Options,
+  Record,
+  Table,
+  plain,
+  shown,
+  tidy,
+)
 from plmx.errors import Error
 from plmx.files import PathLike
 
@@ -44,7 +53,7 @@ class Sentence(Example):
 
 
 def _from_words(words: Sequence[str], **fields: Any) -> Sentence:
-  offsets, at = [], 0
+  words, offsets, at = [tidy(word) or word for word in words], [], 0
   for word in words:
     offsets.append((at, at + len(word)))
     at += len(word) + 1
@@ -71,14 +80,13 @@ def _tag_name(tag: Any) -> str:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-  # Not str.split(), for which the ideographic space, a token in Chinese corpora, is a gap.
-  parts = re.split(" +", line.strip(" ")) if delimiter == " " else line.split(delimiter)
-  if (
-    delimiter != " "
-    and line.startswith('"')
-    and len(quoted := cells.split_line(line, delimiter)) > 1
-  ):
-    parts = quoted
+  if delimiter == " ":
+    # Not str.split(), for which the ideographic space, a token in Chinese corpora, is a gap.
+    parts = re.split(" +", line.strip(" "))
+  else:
+    parts = cells.split_line(line, delimiter)
+    if len(parts) == 1 and parts[0]:  # Two lone quotes on a line are not a pair.
+      parts = line.split(delimiter)
   while parts and not parts[-1].strip():
     parts.pop()
   return parts

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from plmx.data.task_files.json_records import looks_like_json, read_json
 from plmx.data.task_files.records import Options, Record, Table, located, shown
 from plmx.errors import Error
 from plmx.files import PathLike
+
+_FENCED = re.compile(r"```\w*\n(.*)\n```\s*", re.DOTALL)  # As copied from Markdown.
 
 
 def _with_names(record: dict[str, Any], names: Mapping[str, list[str]]) -> dict[str, Any]:
@@ -77,7 +80,8 @@ def read_text(path: PathLike, options: Options) -> str:
   text = "\n".join(text_files.read_lines(path, options.encoding))
   if not text.strip():
     raise Error(f"{path} is empty. Give a file of examples.")
-  return text
+  fenced = _FENCED.fullmatch(text)
+  return f"\n{fenced[1]}" if fenced else text  # The lines keep their numbers.
 
 
 def open_source(path: PathLike, options: Options) -> Table | str:

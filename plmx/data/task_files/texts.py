@@ -16,12 +16,14 @@ from plmx.data.task_files.records import (
   Table,
   as_number,
   shown,
+  tidy,
   warn_of,
 )
 from plmx.errors import Error
 
 _NO_MAJORITY = "-"  # SNLI's and MNLI's gold label where their annotators disagreed.
 _WHOLE = re.compile(r"(-?\d+)([.,]00?)?")
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")
 _GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -42,9 +44,11 @@ def label_name(value: Any, place: str) -> str:
       f"{place}: the label is {shown(value)}, but it must be one name or number. For several "
       "labels a row, use task.kind=multilabel."
     )
-  name = unicodedata.normalize("NFC", str(value)).strip()
+  name = tidy(str(value))
   if whole := _WHOLE.fullmatch(unicodedata.normalize("NFKC", name)):
     return whole[1]
+  if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
+    return str(int(float(name)))
   return name.lower() if name.lower() in ("true", "false") else name
 
 
@@ -66,11 +70,13 @@ def _require_labels(table: Table, key: str) -> None:
 def _examples(
   table: Table, keys: Sequence[str], about: str, label_of: Callable[[Record], Any]
 ) -> list[Texts]:
+  if empty := next((key for key in keys if all(map(_is_missing, table.column(key)))), None):
+    raise Error(f"{table.source} has no text in the column {empty}. Set data.text_columns.")
   word = "" if table.named else "column "
   table.announce(len(table.records), "rows", f"text from {word}{' and '.join(keys)}{about}")
   examples = [
     Texts(
-      texts=tuple(record.text(key).strip() for key in keys),
+      texts=tuple(tidy(record.text(key)) for key in keys),
       label=label_of(record),
       place=record.place,
       id=record.find(*columns.ID_NAMES) if table.named else None,
@@ -91,6 +97,17 @@ def read_unlabelled(table: Table, options: Options) -> list[Texts]:
   return _examples(table, columns.text_columns(table, options), "", lambda _: None)
 
 
+def _refuse_strays(examples: Sequence[Texts]) -> None:
+  """Among numbered classes, a rare `n/a` or `#REF!` is a fault and not one more class."""
+  strays = [example for example in examples if as_number(example.label) is None]
+  numbers = {example.label for example in examples} - {example.label for example in strays}
+  if len(numbers) > 1 and 0 < len(strays) <= max(len(examples) // 100, len(examples) > 5):
+    raise Error(
+      f"{strays[0].place}: the label is {shown(strays[0].label)}, but nearly all others are "
+      "numbers. Correct it, or remove the row."
+    )
+
+
 def read_classes(table: Table, options: Options) -> list[Texts]:
   keys = columns.text_columns(table, options)
   key = columns.label_column(table, options, keys, numeric=False)
@@ -98,11 +115,12 @@ def read_classes(table: Table, options: Options) -> list[Texts]:
   examples = _examples(table, keys, _from(table, key), lambda r: label_name(r.find(key), r.place))
   if {example.label for example in examples} == {"-1"}:
     raise NoLabels(f"{table.source} hides its labels as -1. For such a file, use plmx predict.")
-  if key != table.columns.key("gold_label"):
-    return examples
-  undecided = [example.place for example in examples if example.label == _NO_MAJORITY]
-  warn_of(undecided, f"row(s) have no gold label ({_NO_MAJORITY}), and are left out")
-  return [example for example in examples if example.label != _NO_MAJORITY]
+  if key == table.columns.key("gold_label"):
+    undecided = [example.place for example in examples if example.label == _NO_MAJORITY]
+    warn_of(undecided, f"row(s) have no gold label ({_NO_MAJORITY}), and are left out")
+    examples = [example for example in examples if example.label != _NO_MAJORITY]
+  _refuse_strays(examples)
+  return examples
 
 
 def _check_commas(table: Table, key: str) -> None:

@@ -1,0 +1,117 @@
+import json
+
+import numpy as np
+import pytest
+
+from plmx.tasks.classify import usual_null
+from plmx.tasks.metrics import answers, entities, labels
+from tests import support
+
+
+@pytest.mark.parametrize("classes, null", [(2, 0), (2, 1), (5, None), (5, 2)])
+@pytest.mark.parametrize("predicted", [1, 4])  # One class throughout, and some never.
+def test_class_metrics_equal_scikit_learn(classes, null, predicted):
+  theirs, rng = support.need("sklearn.metrics"), np.random.default_rng(0)
+  gold, found = rng.integers(classes, size=61), rng.integers(min(predicted, classes), size=61)
+  got = labels.class_metrics(gold, found, classes, null)
+  how = {"average": "macro"}
+  if null is not None:
+    others = [n for n in range(classes) if n != null]
+    how = {"pos_label": others[0]} if classes == 2 else {"average": "micro", "labels": others}
+  assert [got[name] for name in ("accuracy", "f1", "macro_f1", "matthews")] == pytest.approx(
+    [
+      theirs.accuracy_score(gold, found),
+      theirs.f1_score(gold, found, zero_division=0, **how),
+      theirs.f1_score(gold, found, average="macro", zero_division=0),
+      theirs.matthews_corrcoef(gold, found),
+    ],
+    abs=1e-12,
+  )
+
+
+@pytest.mark.parametrize(
+  "names, null",
+  [("0 1", 0), ("equivalent not_equivalent", 1), ("no yes", 0), ("0 CPR:3 CPR:4", 0)]
+  + [("0 1 2", None), ("maybe no yes", None), ("advise DDI-false effect", 1)],
+)
+def test_the_class_that_f1_leaves_out(names, null):
+  assert usual_null(names.split()) == null
+
+
+def test_label_set_metrics_equal_scikit_learn():
+  theirs = support.need("sklearn.metrics")
+  gold, found = np.random.default_rng(0).random((2, 41, 3)) < 0.3
+  got = labels.label_set_metrics(gold, found)
+  want = theirs.precision_recall_fscore_support(gold, found, average="micro")[:3]
+  assert (got["precision"], got["recall"], got["f1"]) == pytest.approx(want)
+  assert got["macro_f1"] == pytest.approx(theirs.f1_score(gold, found, average="macro"))
+  assert got["accuracy"] == pytest.approx(theirs.accuracy_score(gold, found))
+
+
+def test_correlations_average_tied_ranks():
+  gold, found = np.array([1.0, 2, 2, 9]), np.array([0.0, 3, 1, 2])
+  got = labels.score_metrics(gold, found)
+  assert got["pearson"] == pytest.approx(np.corrcoef(gold, found)[0, 1])
+  assert got["spearman"] == pytest.approx(np.corrcoef([1, 2.5, 2.5, 4], [1, 4, 2, 3])[0, 1])
+  assert np.isnan(labels.score_metrics(gold, found * 0)["pearson"])
+
+
+@pytest.mark.parametrize("roles", ["BI", "I", "BIES", "BMES"])
+def test_entity_metrics_equal_seqeval_on_tags_in_any_order(roles):
+  theirs, rng = support.need("seqeval.metrics"), np.random.default_rng(0)
+  tags = ["O", *(f"{role}-{kind}" for role in roles for kind in ("PER", "creative-work"))]
+  gold = [list(rng.choice(tags, rng.integers(1, 12))) for _ in range(200)]
+  found = [[rng.choice(tags) if rng.random() < 0.2 else tag for tag in row] for row in gold]
+  got = entities.tag_metrics(gold, found)
+
+  def renamed(old, new):
+    return [[[tag.replace(old, new) for tag in row] for row in rows] for rows in (gold, found)]
+
+  known = renamed("M-", "I-")  # seqeval has no M.
+  for name in ("f1", "precision", "recall"):
+    assert got[name] == pytest.approx(getattr(theirs, f"{name}_score")(*known))
+  assert got["macro_f1"] == pytest.approx(theirs.f1_score(*known, average="macro"))
+  if roles in ("I", "BI"):  # As BioLinkBERT scores PICO.
+    by_word = theirs.f1_score(*renamed("I-", "B-"), average="macro")
+    assert got["word_macro_f1"] == pytest.approx(by_word)
+
+
+_SQUAD_SCRIPT = """
+import json, sys, types
+from transformers.data.metrics import squad_metrics
+found, gold, margins = json.load(open(sys.argv[1]))
+examples = [
+  types.SimpleNamespace(qas_id=n, answers=[{"text": text} for text in answers])
+  for n, answers in enumerate(gold)
+]
+scores = squad_metrics.squad_evaluate(examples, dict(enumerate(found)), dict(enumerate(margins)))
+print(json.dumps(scores))
+"""
+
+
+def test_answer_metrics_equal_the_squad_script(tmp_path):
+  rng = np.random.default_rng(0)
+  words = ["The", "a", "cat", "Cat,", "U.S.", "us", "théâtre", "—", "an-", "1,000", "cat"]
+
+  def text():
+    return " ".join(rng.choice(words, rng.integers(1, 4)))
+
+  found = [f"{text()} cat" for _ in range(300)]
+  gold = [[text() for _ in range(rng.integers(4))] for _ in found]
+  margins = rng.random(300) / 2 + [0.3 * (not references) for references in gold]
+  (tmp_path / "in.json").write_text(json.dumps([found, gold, margins.tolist()]))
+  want = json.loads(support.with_transformers4("-c", _SQUAD_SCRIPT, tmp_path / "in.json"))
+  scores = answers.question_scores(found, gold, answers.squad)
+  assert list(100 * scores.mean(0)) == pytest.approx([want["exact"], want["f1"]])
+  silent = np.array([not references for references in gold], float)
+  f1, threshold = answers.best_threshold(margins, scores[:, 1], silent)
+  assert 100 * f1 == pytest.approx(want["best_f1"])
+  assert np.where(margins > threshold, silent, scores[:, 1]).mean() == pytest.approx(f1)
+
+
+def test_cmrc_counts_the_longest_shared_run():
+  assert answers.cmrc("北京的大学", "北京大学") == (0, pytest.approx(4 / 9))
+  assert answers.cmrc("红楼梦", "《红楼梦》") == (1, 1)
+  assert answers.cmrc("2018年", "2018年3.5月") == (0, pytest.approx(2 / 3))
+  assert answers.rules_for([["北京"], ["2018年"], ["42"]]) == "cmrc"
+  assert answers.rules_for([["Beijing"], ["北京"], ["42"]]) == "squad"
