@@ -137,6 +137,18 @@ _shift_targets.defvjp(
 )
 
 
+@jax.checkpoint
+def _mix(
+  scores: Float[Array, "B H Q M+L"],
+  value: Float[Array, "B M+L H K"],
+  visible: Bool[Array, "B Q M+L"],
+  dropout: AttentionDropout | None,
+) -> Float[Array, "B Q H K"]:
+  """Checkpointed: only the 16-bit scores are kept, not the float32 softmax and dropout's mask."""
+  weights = masked_softmax(scores, visible[:, None], dropout)
+  return jnp.einsum("bhij,bjhk->bihk", weights.astype(value.dtype), value)
+
+
 @jax.jit
 def xla_two_stream(
   query: Float[Array, "B L+P H K"],
@@ -163,8 +175,7 @@ def xla_two_stream(
     by_type = (biased(relative.type_bias) * (own - other)).sum(-1).transpose(0, 2, 1)
     scores = jnp.einsum("bihk,bjhk->bhij", biased(relative.content_bias), key).astype(jnp.float32)
     scores += shifted + jnp.where(same_type[:, None], by_type[..., None], 0)
-    weights = masked_softmax(scores, visible[:, None], dropout and dropout.of_queries(part))
-    return jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+    return _mix(scores.astype(dtype), value, visible, dropout and dropout.of_queries(part))
 
   content = attend(slice(length), jnp.tile(jnp.arange(length), (rows, 1)), False)
   if length == num_queries:
