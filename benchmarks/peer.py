@@ -99,6 +99,7 @@ def time_steps(job: Job) -> dict[str, Any]:
   torch.set_default_device("cuda" if ON_GPU else "cpu")
   torch.set_float32_matmul_precision("high")
   peer = PEERS[job.model["encoder"]](job)
+  peer.model.to(torch.get_default_device())  # XLNet makes one tensor on the CPU regardless.
   for block in peer.blocks if ON_GPU else ():
     block.compile(dynamic=False)
   optimizer = torch.optim.AdamW(peer.model.train().parameters(), lr=1e-5, fused=True)

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from plmx import files, plugins
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
-from plmx.interop.saved import Params, SavedModel
+from plmx.interop.saved import DEVICE_CHOICES, Params, SavedModel
 from plmx.models.config import EncoderConfig
 from plmx.models.pooling import Pooling
 from plmx.models.task_heads import Head
@@ -23,7 +23,6 @@ PARAMS = "params"  # In an export, and in each checkpoint.
 CHECKPOINTS = "checkpoints"
 BEST = "best"  # Laid out like the checkpoints. If a run has one, that is its model.
 FROZEN = "frozen"  # Beside the checkpoints: the parameters that never change.
-_FOR_TRAINING = ("attention", "dtype", "remat")  # A run's choices for its own devices.
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -132,7 +131,7 @@ def read(path: Path) -> SavedModel:
 
   return SavedModel(
     source=str(path),
-    settings={name: value for name, value in settings.items() if name not in _FOR_TRAINING},
+    settings={name: value for name, value in settings.items() if name not in DEVICE_CHOICES},
     head=head,
     pooling=pooling,
     tokenizer=load_tokenizer(home),

@@ -13,10 +13,8 @@ from plmx.models.task_heads import Head, HeadedModel, module_for
 Params = dict[str, Any]  # Nested dictionaries of NumPy arrays, named as the Flax modules name them.
 
 # How a model is trained or run, not what it is. An experiment keeps its own values of these.
-_NOT_BROUGHT = (
-  *("dropout", "attention_dropout", "activation_dropout", "init_std"),
-  *("attention", "dtype", "remat"),
-)
+DEVICE_CHOICES = ("attention", "row_kernels", "dtype", "remat")
+_NOT_BROUGHT = ("dropout", "attention_dropout", "activation_dropout", "init_std", *DEVICE_CHOICES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from plmx.kernels import attention_tiles, mesh, positions, triton
 from plmx.kernels.attention_tiles import Plan, Projections, Tokens
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import LearnedDistances, RotationTables, Sinusoids
-from plmx.kernels.triton import Blocked
+from plmx.kernels.triton import Blocked, like
 
 _TILE = 64
 _WARPS_AND_STAGES = {"forward": (4, 2), "query_gradient": (4, 2), "key_gradient": (4, 2)}
@@ -80,10 +80,6 @@ def _launch(body: Callable, plan: Plan, tiled: Array, inputs: list, outputs: lis
   )
 
 
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-  return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 def _forward(
   plan: Plan, query: Array, key: Array, value: Array, queries: Tokens, keys: Tokens, tables: Any
 ) -> tuple[Array, tuple]:
@@ -98,7 +94,7 @@ def _forward(
       _query_tables(plan, tables),
     ],
     [
-      own.vectors(_like(query)),
+      own.vectors(like(query)),
       own.numbers(jax.ShapeDtypeStruct((rows, heads, length), "float32")),
     ],
   )
@@ -107,7 +103,7 @@ def _forward(
 
 def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
   query, key, value, queries, keys, tables, out, log_total = saved
-  own, vectors, numbers = _View(plan.tile), _like(query), _like(log_total)
+  own, vectors, numbers = _View(plan.tile), like(query), like(log_total)
   wanted = [] if tables is None else [Projections(vectors, [numbers, numbers])] * 2
   d_query, baseline, projections = _launch(
     attention_tiles.query_gradient,
@@ -131,7 +127,7 @@ def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
       *(_WHOLE.vectors(query), _WHOLE.tokens(queries), _WHOLE.vectors(d_out)),
       *(_WHOLE.numbers(log_total), _WHOLE.numbers(baseline), _WHOLE.projections(projections)),
     ],
-    [own.vectors(_like(key)), own.vectors(_like(value))],
+    [own.vectors(like(key)), own.vectors(like(value))],
   )
   return d_query, d_key, d_value, None, None, None
 

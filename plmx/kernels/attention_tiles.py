@@ -20,8 +20,8 @@ from jaxtyping import Array, Bool, Float
 from plmx.kernels.attention import NEVER
 from plmx.kernels.dropout import keep_pairs
 from plmx.kernels.positions import Sinusoids
+from plmx.kernels.triton import Ref
 
-Ref = Any  # A Pallas reference to one program's block of an operand.
 LEFT, RIGHT = 0, 1
 _ZERO = np.float32(0)
 

@@ -31,14 +31,19 @@ def _threshold(rate: float) -> np.uint32:
   return np.uint32(int(rate * 2**32))
 
 
+def keep_features(
+  keys: UInt32[Array, "..."], features: Int[Array, "D"], rate: float
+) -> Bool[Array, "... D"]:
+  return fold_in(keys[..., None], features) >= _threshold(rate)
+
+
 def dropout(
   x: Float[Array, "B L D"], rate: float, keys: UInt32[Array, "B L"] | None
 ) -> Float[Array, "B L D"]:
   """Zeroes features at `rate` and scales the rest up. Without keys, as in evaluation, a no-op."""
   if keys is None or rate == 0:
     return x
-  keep = fold_in(keys[..., None], jnp.arange(x.shape[-1])) >= _threshold(rate)
-  return jnp.where(keep, x / (1 - rate), 0)
+  return jnp.where(keep_features(keys, jnp.arange(x.shape[-1]), rate), x / (1 - rate), 0)
 
 
 def keep_pairs(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from plmx.errors import Error
 from plmx.kernels.attention import Attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import Sinusoids
@@ -20,6 +21,12 @@ class Verdict(NamedTuple):
   correct: bool  # It compiles, and agrees with the portable form.
   fast: bool
   reason: str
+
+
+def _compiled(function: Callable, *operands: Any) -> Callable[[], Any]:
+  operands = jax.device_put(operands)
+  compiled = jax.jit(function).lower(*operands).compile()
+  return lambda: compiled(*operands)
 
 
 def attention_trial(
@@ -40,9 +47,26 @@ def attention_trial(
       )
       return out, *pullback(arrays[3])
 
-    operands = jax.device_put((arrays, segments, keys))
-    compiled = jax.jit(both_ways).lower(*operands).compile()
-    return lambda: compiled(*operands)
+    return _compiled(both_ways, arrays, segments, keys)
+
+  return compile_form
+
+
+def row_trial(
+  shape: tuple[int, int, int], dtype: Any, rate: float, epsilon: float
+) -> Callable[[Callable], Callable[[], Any]]:
+  """The same for a form of `add_and_norm`, on [B, L, D] input."""
+  rng = np.random.default_rng(0)
+  x, update, d_out = (rng.standard_normal(shape, np.float32).astype(dtype) for _ in range(3))
+  operands = x, update, *rng.standard_normal((3, shape[-1]), np.float32)
+  keys = rng.integers(2**32, size=shape[:2], dtype=np.uint32)
+
+  def compile_form(form: Callable) -> Callable[[], Any]:
+    def both_ways(operands: tuple, keys: jax.Array, d_out: jax.Array) -> tuple:
+      out, pullback = jax.vjp(lambda *arrays: form(*arrays, keys, rate, epsilon), *operands)
+      return out, *pullback(d_out)
+
+    return _compiled(both_ways, operands, keys, d_out)
 
   return compile_form
 
@@ -76,3 +100,16 @@ def judge(trial: Callable[[Any], Callable[[], Any]], fused: Any, portable: Any) 
   return Verdict(
     True, fused_time <= portable_time, f"it agrees with the XLA form and takes {times}"
   )
+
+
+def choose(key: str, form: str, judge_fused: Callable[[], Verdict]) -> tuple[str, str]:
+  """What the setting `key` becomes on this device if it is `auto` or `fused`, and why."""
+  if jax.default_backend() != "gpu":
+    slow = "as set; without a GPU it runs in an interpreter, which is slow"
+    return ("fused", slow) if form == "fused" else ("xla", "the fused kernel needs a GPU")
+  verdict = judge_fused()
+  if form == "fused" and not verdict.correct:
+    raise Error(f"{key} is fused, but {verdict.reason}. Set {key}=auto.")
+  if form == "fused" or verdict.fast:
+    return "fused", verdict.reason
+  return "xla", f"the fused kernel was tried, but {verdict.reason}"

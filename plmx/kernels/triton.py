@@ -8,12 +8,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pallas_triton
 from jax.tree import unflatten
 
+Ref = Any  # A Pallas reference to one program's block of an operand.
+
 
 class Blocked(NamedTuple):
   """An operand (or the shape of a result), and the block of it that one program sees."""
 
   array: Any
   spec: pl.BlockSpec
+
+
+def like(x: jax.Array) -> jax.ShapeDtypeStruct:
+  return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _field(tree: Any, name: str) -> Any:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from plmx import plugins
 from plmx.errors import Error, suggestion
 from plmx.kernels import selection
@@ -53,24 +51,20 @@ def attention_function(config: EncoderConfig) -> Attention:
 
 def choose_attention(config: EncoderConfig, length: int) -> tuple[Any, str]:
   """The value of `model.attention` for this device, and the reason for it."""
-  form, on_gpu = config.attention, jax.default_backend() == "gpu"
+  form = config.attention
   if form not in ("auto", "fused"):
     return form, "as set"
   if config.positions.relative == "learned":
     return "reference", "learned relative positions have no other form"
   if config.has_two_streams:
     return "xla", "two-stream attention has no fused kernel"
-  if not on_gpu:
-    slow = "as set; without a GPU it runs in an interpreter, which is slow"
-    return ("fused", slow) if form == "fused" else ("xla", "the fused kernel needs a GPU")
 
-  from plmx.kernels.attention_fused import fused_attention
+  def judge() -> selection.Verdict:
+    from plmx.kernels.attention_fused import fused_attention
 
-  shape = (_TRIAL_ROWS, min(length, _TRIAL_LENGTH), config.num_heads, config.head_size)
-  trial = selection.attention_trial(shape, config.dtype, config.sinusoids, config.attention_dropout)
-  verdict = selection.judge(trial, fused_attention, xla_attention)
-  if form == "fused" and not verdict.correct:
-    raise Error(f"model.attention is fused, but {verdict.reason}. Set model.attention=auto.")
-  if form == "fused" or verdict.fast:
-    return "fused", verdict.reason
-  return "xla", f"the fused kernel was tried, but {verdict.reason}"
+    shape = (_TRIAL_ROWS, min(length, _TRIAL_LENGTH), config.num_heads, config.head_size)
+    rate = config.attention_dropout
+    trial = selection.attention_trial(shape, config.dtype, config.sinusoids, rate)
+    return selection.judge(trial, fused_attention, xla_attention)
+
+  return selection.choose("model.attention", form, judge)

@@ -49,6 +49,7 @@ class EncoderConfig:
   attention_dropout: float = 0.1
   activation_dropout: float = 0.0
   attention: Any = "auto"
+  row_kernels: str = "auto"
   dtype: str = "float32"
   remat: str = "none"
 

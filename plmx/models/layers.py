@@ -12,6 +12,7 @@ from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import LearnedDistances, Sinusoids
 from plmx.models.attention_forms import attention_function
 from plmx.models.config import EncoderConfig
+from plmx.models.row_forms import add_and_norm_function
 
 TokenKeys = UInt32[Array, "B L"] | None  # Dropout keys; None turns dropout off.
 
@@ -83,7 +84,8 @@ class Norm(nn.Module):
     offset = self.param("bias", nn.initializers.zeros, (x.shape[-1],))
     if update is None:
       return rowwise.layer_norm(x, scale, offset, cfg.norm_epsilon).astype(cfg.dtype)
-    return rowwise.add_and_norm(x, *update, scale, offset, keys, cfg.dropout, cfg.norm_epsilon)
+    add_and_norm = add_and_norm_function(cfg)
+    return add_and_norm(x, *update, scale, offset, keys, cfg.dropout, cfg.norm_epsilon)
 
 
 class SelfAttention(nn.Module):

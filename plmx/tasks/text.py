@@ -15,6 +15,7 @@ from plmx.models.attention_forms import attention_function, choose_attention
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import Tokens
 from plmx.models.pooling import Pooling
+from plmx.models.row_forms import choose_row_kernels
 from plmx.models.task_heads import Head
 from plmx.tasks.base import Batch, Parameters, Task
 from plmx.tasks.start import given_tokenizer, open_start
@@ -81,6 +82,8 @@ class TextTask(Task):
     form, reason = choose_attention(self.encoder_config, self.config.data.seq_len)
     self.config.model.attention = form
     log.info(f"Attention: {to_plain(form)} ({reason}).")
+    self.config.model.row_kernels, reason = choose_row_kernels(self.encoder_config)
+    log.info(f"Row kernels: {self.config.model.row_kernels} ({reason}).")
 
   def pretrained(self, shapes: Parameters) -> Parameters:
     if self.start is None:

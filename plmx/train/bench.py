@@ -14,7 +14,10 @@ _WARMUP_STEPS = 2
 def bench(config: Any, steps: int) -> dict[str, Any]:
   trainer = Trainer(*make_task(config))
   config, pace = trainer.config, new_pace(trainer)
-  timed = run_steps(trainer, *trainer.init(), 0, _WARMUP_STEPS + steps)
+  # The pause lets the timed steps start on idle devices.
+  timed = run_steps(
+    trainer, *trainer.init(), 0, _WARMUP_STEPS + steps, lambda step: step == _WARMUP_STEPS
+  )
   for done in itertools.islice(timed, _WARMUP_STEPS, None):
     pace.add(done.tokens, done.seconds, done.waiting)
   largest = trainer.compiled_step(trainer.inputs(trainer.task.largest_step))
@@ -25,6 +28,7 @@ def bench(config: Any, steps: int) -> dict[str, Any]:
     "peak_memory_gib": microbatch.bytes_needed(largest) / 2**30,
     "compile_seconds": trainer.compile_seconds,
     "attention": to_plain(config.model.get("attention")),
+    "row_kernels": config.model.get("row_kernels"),
     "dtype": config.model.dtype,
     "batch_size": config.batch_size,
     "microbatch_size": config.microbatch_size,

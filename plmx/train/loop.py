@@ -92,17 +92,31 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
       history.write(0, scores)
     saved_at = reported_at = time.monotonic()
 
-    for done in closing(run_steps(trainer, state, frozen, first, last)):
+    def is_evaluated(step: int) -> bool:
+      return step == config.steps or _is_due(step, config.eval_every)
+
+    def is_logged(step: int) -> bool:
+      return is_evaluated(step) or step == 1 or _is_due(step, config.log_every)
+
+    def is_saved(step: int) -> bool:
+      overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - saved_at
+      return bool(signals) or overdue or _is_due(step, config.checkpoint_every)
+
+    def pauses(step: int) -> bool:
+      return step == first + 1 or is_logged(step) or is_saved(step)
+
+    for done in closing(run_steps(trainer, state, frozen, first, last, pauses)):
       step, metrics = done.step, done.metrics
       if metrics.pop("skipped_in_a_row") >= _MOST_SKIPPED_IN_A_ROW:
         raise Error(
           f"The loss or gradient was not finite in the {_MOST_SKIPPED_IN_A_ROW} steps up to step "
           f"{step}, so none was applied. Lower optimizer.learning_rate, or set model.dtype=float32."
         )
-      evaluates = step == config.steps or _is_due(step, config.eval_every)
-      logs = evaluates or step == 1 or _is_due(step, config.log_every)
+      evaluates, logs = is_evaluated(step), is_logged(step)
       pace.add(done.tokens, done.seconds, done.waiting)
       progress.show(step, metrics["loss"], pace, logs)
+      if done.state is None:
+        continue
 
       scores = {}
       if evaluates or step == last:
@@ -122,8 +136,7 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
         pace = pace.restarted()
 
       stops = step == last or bool(signals)
-      overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - saved_at
-      if stops or overdue or _is_due(step, config.checkpoint_every):
+      if stops or is_saved(step):
         checkpoints.save(step, done.state, frozen)
         saved_at = time.monotonic()
       if stops or (logs and time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS):

@@ -12,7 +12,7 @@ def duration(seconds: float) -> str:
   for unit, size in (("years", 365.25 * 86400), ("days", 86400), ("h", 3600), ("min", 60)):
     if seconds >= 2 * size:
       return f"{seconds / size:.1f} {unit}"
-  return f"{seconds:.0f} s"
+  return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 @dataclasses.dataclass

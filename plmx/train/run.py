@@ -6,6 +6,8 @@ from typing import Any
 from plmx import files, log
 from plmx.train import hardware, loop, optimizers, run_folder
 from plmx.train.checkpoints import saved_steps
+from plmx.train.progress import duration
+from plmx.train.stepping import new_pace
 from plmx.train.trainer import Trainer, make_task
 
 _MANY_PASSES = 100
@@ -24,6 +26,11 @@ def _announce(trainer: Trainer) -> None:
     passes = config.steps * config.batch_size / rows
     caution = " Expect it to learn them by heart." if passes > _MANY_PASSES else ""
     log.info(f"That is {passes:,.2f} passes over the {rows:,} training rows.{caution}")
+  if at_peak := new_pace(trainer).mfu_seconds:  # On a small machine, even one step is long.
+    log.info(
+      f"At the devices' peak rate, a step would take {duration(at_peak)} and the run "
+      f"{duration(at_peak * config.steps)}. The first step will show the real pace."
+    )
   warmup = optimizers.warmup_steps(config.optimizer, config.steps)
   if warmup > config.steps:
     log.warn(

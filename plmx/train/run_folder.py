@@ -17,7 +17,12 @@ from plmx.tasks.base import Task
 FORMAT, FORMAT_VERSION = "run folder", 1
 CONFIG, RESULT = "config.json", "result.json"
 _HEADER = ("format", "format_version", "plmx_version", "devices", "fingerprints")
-_FOR_THESE_DEVICES = {"microbatch_size": 0, "model.remat": "auto", "model.attention": "auto"}
+_FOR_THESE_DEVICES = {
+  "microbatch_size": 0,
+  "model.remat": "auto",
+  "model.attention": "auto",
+  "model.row_kernels": "auto",
+}
 
 
 def read_record(workdir: Path) -> dict[str, Any] | None:

@@ -1,9 +1,10 @@
 """Runs steps one after another, and times them. Training and benchmarks share this."""
 
+import collections
 import contextlib
 import time
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,8 +18,8 @@ from plmx.train.trainer import Trainer
 
 class Stepped(NamedTuple):
   step: int  # How many steps are done.
-  state: State  # Valid until the next step is asked for.
-  metrics: dict[str, float]
+  state: State | None  # Where the run pauses; valid until the next step is asked for.
+  metrics: dict[str, Any]
   tokens: int
   seconds: float
   waiting: float
@@ -33,15 +34,36 @@ def new_pace(trainer: Trainer) -> Pace:
 
 
 def run_steps(
-  trainer: Trainer, state: State, frozen: Tree, first: int, last: int
+  trainer: Trainer,
+  state: State,
+  frozen: Tree,
+  first: int,
+  last: int,
+  pauses: Callable[[int], bool] = lambda _: False,
 ) -> Generator[Stepped]:
-  """Takes `state` from `first` steps done to `last`."""
+  """Takes `state` from `first` steps done to `last`.
+
+  The next step is queued before this one's metrics are read, so the devices never wait for the
+  host. That uses up this step's state, unless it is the last or `pauses(step)`.
+  """
   with contextlib.closing(prefetch(trainer.inputs, range(first, last))) as batches:
+    queued: collections.deque[Stepped] = collections.deque()
+
+    def clock() -> float:
+      return time.perf_counter() - trainer.compile_seconds
+
+    start = clock()
     for step in range(first + 1, last + 1):
-      start, compiling = time.perf_counter(), trainer.compile_seconds
+      asked = clock()
       inputs = next(batches)
-      waiting = time.perf_counter() - start
+      waiting = clock() - asked
       state, metrics = trainer.step(state, frozen, inputs)
-      values = {name: value.item() for name, value in jax.device_get(metrics).items()}
-      seconds = time.perf_counter() - start - (trainer.compile_seconds - compiling)
-      yield Stepped(step, state, values, inputs.tokens, seconds, waiting)
+      stays = step == last or pauses(step)
+      queued.append(Stepped(step, state if stays else None, metrics, inputs.tokens, 0, waiting))
+      while len(queued) > (0 if stays else 1):
+        done = queued.popleft()
+        values = {name: value.item() for name, value in jax.device_get(done.metrics).items()}
+        previous, start = start, clock()
+        yield done._replace(metrics=values, seconds=start - previous)
+      if stays:
+        start = clock()  # Evaluating and saving are not part of a step.

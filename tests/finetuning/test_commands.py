@@ -140,8 +140,34 @@ def test_a_sweep_resumes_and_gives_mean_and_spread(tmp_path, capsys):
 
 
 def test_blurb_is_a_mean_of_means_as_published():
-  published = """bc5chem 93.75 bc5disease 86.10 ncbi 88.18 bc2gm 84.90 jnlpba 79.03 pico 73.97
-    chemprot 77.57 ddi 82.72 gad 84.39 biosses 93.25 hoc 84.35 pubmedqa 70.20 bioasq 91.43""".split()
+  published = [
+    "bc5chem",
+    "93.75",
+    "bc5disease",
+    "86.10",
+    "ncbi",
+    "88.18",
+    "bc2gm",
+    "84.90",
+    "jnlpba",
+    "79.03",
+    "pico",
+    "73.97",
+    "chemprot",
+    "77.57",
+    "ddi",
+    "82.72",
+    "gad",
+    "84.39",
+    "biosses",
+    "93.25",
+    "hoc",
+    "84.35",
+    "pubmedqa",
+    "70.20",
+    "bioasq",
+    "91.43",
+  ]
 
   def group(task, test, dev):
     config = plmx.get_config(f"blurb:{task}")

@@ -5,13 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from plmx.kernels import mesh, positions, selection
 from plmx.kernels.attention import reference_attention, xla_attention
 from plmx.kernels.attention_fused import fused_attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import LearnedDistances, Sinusoids
+from tests.kernels.devices import eight_h100s, four_devices
 
 
 def operands(num_queries, num_keys, width, rate, rows=2, heads=2):
@@ -124,13 +125,6 @@ def test_xla_form_has_no_gather_and_no_pairwise_vectors():
     assert mark not in portable
 
 
-def four_devices():
-  devices = jax.devices("cpu")
-  if len(devices) < 4:
-    pytest.skip("needs four CPU devices")
-  return Mesh(np.array(devices[:4]).reshape(1, 2, 2), mesh.AXES)
-
-
 def test_fused_form_per_shard_equals_the_unsharded_reference():
   inputs = operands(70, 70, 16, 0.3, rows=4, heads=4)
   want = both_ways(reference_attention, Sinusoids(4), *inputs)
@@ -144,8 +138,7 @@ def test_fused_form_per_shard_equals_the_unsharded_reference():
 
 @pytest.mark.parametrize("relative", [Sinusoids(64), Sinusoids(4), Sinusoids(None), None])
 def test_fused_form_lowers_for_cuda_on_a_sharded_mesh(relative):
-  h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-  abstract = jax.sharding.AbstractMesh((2, 2, 2), mesh.AXES, abstract_device=h100)
+  abstract = eight_h100s()
 
   def shape(x):
     dtype = jnp.bfloat16 if x.dtype == np.float32 else x.dtype

@@ -28,7 +28,7 @@ def on_one_device(toy_corpus):
     {"mesh__data": 4},
     {"microbatch_size": 4},
     {"mesh__fsdp": 2, "mesh__tensor": 2, "microbatch_size": 4, "model__remat": "layers"},
-    {"mesh__data": 2, "model__attention": "fused"},
+    {"mesh__data": 2, "model__attention": "fused", "model__row_kernels": "fused"},
     {"model__attention": lambda *operands: reference_attention(*operands)},
   ],
   ids=["four devices", "accumulated", "fsdp and tensor", "fused", "own attention"],

@@ -51,4 +51,11 @@ SETTINGS = {
     may_change=True,
     is_code=True,
   ),
+  "model.row_kernels": Setting(
+    str,
+    "auto",
+    "The form of each sublayer's bias, dropout, residual sum and LayerNorm.",
+    one_of("auto", "fused", "xla"),
+    may_change=True,
+  ),
 }
