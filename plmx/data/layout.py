@@ -39,6 +39,10 @@ class Layout:
   def num_special(self) -> int:
     return sum(slot.segment is None for slot in self.slots)
 
+  @property
+  def class_token_is_first(self) -> bool:
+    return self.slots[0].segment is None
+
   def assemble(self, tokens: Int[np.ndarray, "N"], spans: Spans, length: int) -> Rows:
     """Right-padded rows. The spans must fit."""
     shape, columns = (len(spans.starts), length), np.arange(length)
@@ -57,6 +61,5 @@ class Layout:
       at = at + stop - start
     ids[sources >= 0] = tokens[sources[sources >= 0]]
     lengths = at[:, 0].astype(np.int32)
-    class_token_is_first = self.slots[0].segment is None
-    class_positions = np.zeros_like(lengths) if class_token_is_first else lengths - 1
+    class_positions = np.zeros_like(lengths) if self.class_token_is_first else lengths - 1
     return Rows(ids, type_ids, sources, lengths, class_positions)

@@ -32,8 +32,8 @@ def _last_states(module: HeadedModel, tokens: Any, _: Any) -> Any:
   return module.states(tokens)[-1].astype("float32")
 
 
-def _word_logits(module: Any, tokens: Any, _: Any, positions: Any) -> Any:
-  return module.word_logits(module.states(tokens)[-1][:, positions])
+def _mask_logits(module: Any, tokens: Any, _: Any, positions: Any) -> Any:
+  return module.mask_logits(tokens, positions)
 
 
 @functools.cache
@@ -111,9 +111,9 @@ class Model:
 
     A text with several masks gives such a list for each.
     """
-    if not hasattr(self.module, "word_logits"):
+    if not hasattr(self.module, "mask_logits"):
       raise Error(
-        f"{self.saved.source} has no masked-LM head, so it cannot fill masks. Use a pretrained "
+        f"{self.saved.source} has no head over the vocabulary, so it cannot fill masks. Use a pretrained "
         "model that has not been fine-tuned."
       )
     tokenizer, mask_id = self.tokenizer, self.tokenizer.special("mask")
@@ -125,7 +125,7 @@ class Model:
     checks.check_length("The text", len(row.ids), self.config.max_length)
     shape = (1, bucket_length(len(row.ids), self.config.max_length))
     inputs = padded([Row(row.ids, row.type_ids)], shape, tokenizer.special("pad"))
-    logits = np.asarray(self._apply(_word_logits, self.params, inputs, positions))
+    logits = np.asarray(self._apply(_mask_logits, self.params, inputs, positions))
     guesses = [
       [
         {"token": self.decode([token]).strip(), "id": token, "score": float(scores[token])}

@@ -25,6 +25,6 @@ def encoder_inputs(
   if config.position_offset:  # Such a table has a row for padding, just before the first token's.
     counts = (ids != tokenizer.special("pad")).astype(ids.dtype)
     positions = jnp.cumsum(counts, axis=1) * counts - 1
-  class_token_is_first = tokenizer.layout(1).slots[0].segment is None
+  class_token_is_first = tokenizer.layout(1).class_token_is_first
   class_positions = jnp.argmax(mask if class_token_is_first else mask * places, axis=1)
   return Tokens(ids, type_ids, mask, positions), class_positions

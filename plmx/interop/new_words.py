@@ -4,7 +4,7 @@ import numpy as np
 
 from plmx.data.tokenizer import Tokenizer
 
-BY_TOKEN = ("encoder/embeddings/words", "mlm_head/bias")
+BY_TOKEN = ("encoder/embeddings/words", "mlm_head/bias", "lm_head/bias")
 
 
 def with_new_rows(

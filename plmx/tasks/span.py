@@ -31,7 +31,7 @@ _HEADS = {"independent": "span", "conditional": "conditional_span"}
 
 def _class_token_is_last(tokenizer: Tokenizer) -> bool:
   """Then the passage comes first, so that the question lies beside the class token."""
-  return tokenizer.layout(2).slots[0].segment is not None
+  return not tokenizer.layout(2).class_token_is_first
 
 
 def _answer_tokens(example: Question, pieces: Pieces, start: int, stop: int) -> tuple[int, int]:

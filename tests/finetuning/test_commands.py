@@ -140,41 +140,16 @@ def test_a_sweep_resumes_and_gives_mean_and_spread(tmp_path, capsys):
 
 
 def test_blurb_is_a_mean_of_means_as_published():
-  published = [
-    "bc5chem",
-    "93.75",
-    "bc5disease",
-    "86.10",
-    "ncbi",
-    "88.18",
-    "bc2gm",
-    "84.90",
-    "jnlpba",
-    "79.03",
-    "pico",
-    "73.97",
-    "chemprot",
-    "77.57",
-    "ddi",
-    "82.72",
-    "gad",
-    "84.39",
-    "biosses",
-    "93.25",
-    "hoc",
-    "84.35",
-    "pubmedqa",
-    "70.20",
-    "bioasq",
-    "91.43",
-  ]
+  published = {"bc5chem": 93.75, "bc5disease": 86.10, "ncbi": 88.18, "bc2gm": 84.90}
+  published |= {"jnlpba": 79.03, "pico": 73.97, "chemprot": 77.57, "ddi": 82.72, "gad": 84.39}
+  published |= {"biosses": 93.25, "hoc": 84.35, "pubmedqa": 70.20, "bioasq": 91.43}
 
   def group(task, test, dev):
     config = plmx.get_config(f"blurb:{task}")
     result = {f"test/{config.task.metric}": test, f"eval/{config.task.metric}": dev}
     return Group([Run(None, flatten(config) | {"data.path": "somewhere"}, {}, result)])
 
-  groups = [group(t, float(x), 50) for t, x in zip(published[::2], published[1::2], strict=True)]
+  groups = [group(task, score, 50) for task, score in published.items()]
   (found,) = benchmarks.averages([*groups, group("hoc", test=100, dev=49)])
   assert (found["split"], round(found["average"], 2)) == ("test", 83.39)  # BioLinkBERT-base.
   (found,) = benchmarks.averages(groups[1:])

@@ -78,7 +78,7 @@ def test_padding_on_the_left_does_not_move_positions_that_count_from_the_padding
     [[1, 1, 0, 7, 2], [0, 7, 2, 1, 1]], [[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]]
   )
   np.testing.assert_allclose(states[0, 2:], states[1, :3], atol=1e-5)
-  with pytest.raises(plmx.Error, match="has no masked-LM head"):
+  with pytest.raises(plmx.Error, match="has no head over the vocabulary"):
     model.fill_mask("a [MASK]")
 
 

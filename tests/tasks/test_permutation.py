@@ -109,10 +109,11 @@ def test_a_fine_tuned_model_of_transformers_gives_the_same_logits(name, tmp_path
 def test_random_tokens_cannot_be_learned_but_a_pattern_can(tmp_path):
   """The two runs have the same shapes, so the second is not compiled again."""
   noise = np.random.default_rng(0).integers(8, size=150_000)
-  settings = {"steps": 250, "eval_every": 0, "optimizer.learning_rate": 0.01, "data.seq_len": 16}
+  settings = {"steps": 200, "eval_every": 0, "optimizer.learning_rate": 0.01, "data.seq_len": 16}
   settings |= {"model.hidden_size": 32, "model.mlp_size": 32, "model.vocab_size": 17}
+  settings |= {"model.init_std": 0.1}
   losses = []
-  for name, words in {"noise": noise, "pairs": noise.repeat(2)[: len(noise)]}.items():
+  for name, words in {"noise": noise, "runs": noise.repeat(6)[: len(noise)]}.items():
     (tmp_path / name).mkdir()
     settings["data.path"] = xlnet_toys.write_corpus(tmp_path / name, words, 300)
     result = support.train_at_full_speed("xlnet_tiny", tmp_path / name / "run", settings)

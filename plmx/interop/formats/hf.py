@@ -100,6 +100,8 @@ def _finish_tokenizer(model: SavedModel, folder: Path, max_length: int) -> None:
   types = ["token_type_ids"] if model.num_token_types > 1 else []
   settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
   settings["model_max_length"] = model.config.max_length or max_length
+  # Their heads read the class token at the very start or the very end of the padded row.
+  settings["padding_side"] = "right" if model.tokenizer.layout(1).class_token_is_first else "left"
   files.write_json(folder / "tokenizer_config.json", settings)
   stored = files.read_object(folder / "tokenizer.json")
   merges = stored["model"].get("merges", ())

@@ -19,6 +19,9 @@ class Model(HeadedModel):
   def word_logits(self, states: Float[Array, "B P D"]) -> Float[Array, "B P V"]:
     return self.mlm_head(states, self.encoder.embeddings.words)
 
+  def mask_logits(self, tokens: Tokens, positions: Int[Array, "P"]) -> Float[Array, "B P V"]:
+    return self.word_logits(self.states(tokens)[-1][:, positions])
+
   def outputs(
     self,
     states: Float[Array, "B L D"],
