@@ -12,12 +12,14 @@ from benchmarks import synthetic
 from plmx.data.chunks import Documents
 from plmx.data.corpus import Corpus
 from plmx.data.masking import whole_word
-from plmx.data.pairs import next_sentence
+from plmx.data.pairs import linked, next_sentence
 from plmx.data.sampler import Recipe, Sampler
 
+PAIRS = {"next_sentence": next_sentence.Pairs, "linked": linked.Pairs}
 
-def rows_per_second(corpus: Corpus, batch_size: int, steps: int) -> float:
-  recipe = Recipe(seq_len=512, pairs=next_sentence.Pairs, masking=whole_word.choose)
+
+def rows_per_second(corpus: Corpus, pairs: str, batch_size: int, steps: int) -> float:
+  recipe = Recipe(seq_len=512, pairs=PAIRS[pairs], masking=whole_word.choose)
   sampler = Sampler(Documents(corpus, np.arange(corpus.num_documents)), recipe, seed=0)
   sampler.rows(np.arange(batch_size))
   start = time.process_time()
@@ -29,12 +31,15 @@ def rows_per_second(corpus: Corpus, batch_size: int, steps: int) -> float:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("corpus", nargs="?", help="a prepared corpus (default: random tokens)")
+  parser.add_argument("--pairs", choices=PAIRS, default="next_sentence")
   parser.add_argument("--batch_size", type=int, default=256)
   parser.add_argument("--steps", type=int, default=100)
   arguments = parser.parse_args()
+  if arguments.pairs == "linked" and not arguments.corpus:
+    parser.error("--pairs linked needs a corpus with links")
   with tempfile.TemporaryDirectory() as folder:
     corpus = Corpus(arguments.corpus or synthetic.write_corpus(Path(folder), 21128))
-    rate = rows_per_second(corpus, arguments.batch_size, arguments.steps)
+    rate = rows_per_second(corpus, arguments.pairs, arguments.batch_size, arguments.steps)
   print(json.dumps({"rows_per_second": rate}))
 
 

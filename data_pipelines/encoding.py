@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from plmx.data import ragged
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import ragged
 from plmx.data_pipelines.segmentation import HAN, jieba_word_ends, split_sentences
 
 _SPANS_AT_ONCE = 256

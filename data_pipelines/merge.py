@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from plmx.data import ragged
 from plmx.data.corpus import Strings
 from plmx.data.corpus_writer import CorpusWriter, TokenizedDocuments
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import catalogue, ragged, shards
+from plmx.data_pipelines import catalogue, shards
 from plmx.data_pipelines.catalogue import Hashes, Table
 from plmx.errors import Error
 

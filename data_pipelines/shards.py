@@ -19,9 +19,10 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 import plmx
+from plmx.data import ragged
 from plmx.data.corpus import Strings, hash_id
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import blocks, encoding, ragged
+from plmx.data_pipelines import blocks, encoding
 from plmx.data_pipelines.blocks import Block
 from plmx.data_pipelines.documents import Document, Dropped
 

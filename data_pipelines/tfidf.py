@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Int, UInt64
 
+from plmx.data import ragged
 from plmx.data.corpus import Corpus
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import ragged
 
 _BASE = 0x9E3779B97F4A7C15
 _TOKENS_AT_ONCE = 2_000_000

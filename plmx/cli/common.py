@@ -43,11 +43,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_config(arguments: argparse.Namespace) -> Any:
+  return changed_experiment(arguments.config, arguments.overrides)
+
+
+def changed_experiment(experiment: str, flags: list[str]) -> Any:
   from plmx.config.loading import get_config
   from plmx.config.overrides import apply_flags
 
-  config = get_config(arguments.config)
-  apply_flags(config, arguments.overrides)
+  config = get_config(experiment)
+  apply_flags(config, flags)
   return config
 
 

@@ -95,13 +95,6 @@ class Corpus:
     return self.sentence_bounds[self.document_bounds]
 
   @functools.cached_property
-  def in_degrees(self) -> Int[np.ndarray, "N"]:
-    """How many documents of the whole corpus link to each."""
-    degrees = np.zeros(self.num_documents, np.int64)
-    np.add.at(degrees, self.links, 1)  # Unlike bincount, it makes no 64-bit copy of the links.
-    return degrees
-
-  @functools.cached_property
   def tokenizer(self) -> Tokenizer:
     tokenizer = load_tokenizer(self.path)
     if tokenizer.fingerprint != self.manifest["tokenizer"]["fingerprint"]:

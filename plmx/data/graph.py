@@ -9,17 +9,10 @@ from jaxtyping import Bool, Int
 
 from plmx.data.chunks import Documents
 from plmx.data.corpus import Corpus
+from plmx.data.ragged import items_between
 from plmx.data.random import shuffled
 
 _EDGES_AT_ONCE = 10_000_000
-
-
-def items_between(
-  starts: Int[np.ndarray, "B"], stops: Int[np.ndarray, "B"]
-) -> tuple[Int[np.ndarray, "E"], Int[np.ndarray, "E"]]:
-  """Every index in these ranges, end to end, after the number of the range that holds each."""
-  owners = np.repeat(np.arange(len(starts)), stops - starts)
-  return owners, np.arange(len(owners)) + (stops - np.cumsum(stops - starts))[owners]
 
 
 class Links(NamedTuple):

@@ -113,8 +113,8 @@ class Model:
     """
     if not hasattr(self.module, "mask_logits"):
       raise Error(
-        f"{self.saved.source} has no head over the vocabulary, so it cannot fill masks. Use a pretrained "
-        "model that has not been fine-tuned."
+        f"{self.saved.source} has no head over the vocabulary, so it cannot fill masks. Use a "
+        "pretrained model that has not been fine-tuned."
       )
     tokenizer, mask_id = self.tokenizer, self.tokenizer.special("mask")
     (text,) = checks.as_texts([text])

@@ -76,16 +76,11 @@ def is_native(path: Path) -> bool:
 
 
 def _description(folder: Path) -> dict[str, Any]:
-  if (folder / DESCRIPTION).is_file():
-    return files.read_json(folder / DESCRIPTION)
-  record = _run_record(folder) or {}
-  if record.get("task", {}).get("objective") != "masked":
+  if not (folder / DESCRIPTION).is_file():
     raise Error(
       f"{folder} has no {DESCRIPTION}, so its run trained no text encoder. Give another model."
     )
-  # The first run folders had no description, and could hold only this head.
-  pairs = {"none": (), "next_sentence": ("next", "random")}.get(record["data"]["pairs"], ())
-  return describe(record["model"], Head("masked_lm", pairs), None)
+  return files.read_json(folder / DESCRIPTION)
 
 
 def _newest_params(path: Path) -> Path:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +23,15 @@ from plmx.train.run import run
 _VALUE = re.compile(r"(?:\([^)]*\)|\[[^\]]*\]|[^,])+")  # Commas in brackets separate nothing.
 _UNSAFE = re.compile(r"[^\w.=,+-]")
 _LONGEST_NAME = 120
+_EXPERIMENT = "config"  # The axis whose values are experiments.
+
+Load = Callable[[str | None], Any]  # The config of an experiment, or of the sweep's own.
 
 
 class _Point(NamedTuple):
   settings: dict[str, Any]
   configs: dict[Path, Any]  # By each seed's folder.
+  start: dict[Path, Any]  # The run that they all start from, if there is one.
 
 
 def _axes(grid: Sequence[str]) -> dict[str, list[str]]:
@@ -51,37 +55,57 @@ def _folder_name(settings: dict[str, Any]) -> str:
   return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
-def _points(config: Any, grid: Sequence[str], seeds: int, workdir: Path) -> list[_Point]:
+def _points(load: Load, grid: Sequence[str], seeds: int, then: Any, workdir: Path) -> list[_Point]:
   """All are checked before any runs."""
   axes, points = _axes(grid), {}
   for texts in itertools.product(*axes.values()):
-    changed = copy.deepcopy(config)
-    apply_flags(changed, [f"--config.{key}={text}" for key, text in zip(axes, texts, strict=True)])
-    settings = {key: to_plain(changed[key]) for key in axes}
-    point = points[_folder_name(settings)] = _Point(settings, {})
+    chosen = dict(zip(axes, texts, strict=True))
+    config = load(experiment := chosen.pop(_EXPERIMENT, None))
+    apply_flags(config, [f"--config.{key}={text}" for key, text in chosen.items()])
+    settings = {key: experiment if key == _EXPERIMENT else to_plain(config[key]) for key in axes}
+    folder = workdir / _folder_name(settings)
+    point = points[folder] = _Point(settings, {}, {})
+    if then is not None:
+      validate(config)
+      point.start[folder / "start"], config = config, copy.deepcopy(then)
+      apply_flags(config, [f"--config.init_from={folder / 'start'}"])
     for seed in range(config.seed, config.seed + seeds):
-      changed.seed = seed
-      validate(changed)
-      point.configs[workdir / _folder_name(settings) / f"seed_{seed}"] = copy.deepcopy(changed)
+      config.seed = seed
+      validate(config)
+      point.configs[folder / f"seed_{seed}"] = copy.deepcopy(config)
   return list(points.values())
 
 
-def sweep(config: Any, grid: Sequence[str], seeds: int, workdir: Path) -> dict[str, Any]:
-  if workdir.is_file() or (workdir / run_folder.CONFIG).exists():
-    raise Error(f"{workdir} is a file or a single run. Choose another --workdir.")
-  points, failures = _points(config, grid, seeds, workdir), []
-  configs = {folder: one for point in points for folder, one in point.configs.items()}
-  for number, (folder, one) in enumerate(configs.items(), 1):
-    log.info(f"Run {number} of {len(configs)}: {folder}")
+def _run_all(points: Sequence[_Point]) -> list[tuple[Path, Error]]:
+  """The runs that failed."""
+  runs = [(point, *one) for point in points for one in (point.start | point.configs).items()]
+  failures = []
+  for number, (point, folder, config) in enumerate(runs, 1):
+    log.info(f"Run {number} of {len(runs)}: {folder}")
     try:
-      run(one, folder)
+      if unfinished := [start for start in point.start if start != folder and not read_run(start)]:
+        raise Error(f"It starts from {unfinished[0]}, which has not finished.")
+      run(config, folder)
     except Error as error:
-      if number == 1 and not (folder / run_folder.CONFIG).exists():
+      # A mistake that stops the first run of its kind from starting would stop them all.
+      is_first = point is points[0] and folder in (*point.start, next(iter(point.configs)))
+      if is_first and not failures and not (folder / run_folder.CONFIG).exists():
         raise
       # One rate that diverges must not cost the night's other runs.
       log.warn(f"{folder} failed: {error}")
       failures.append((folder, error))
     jax.clear_caches()
+  return failures
+
+
+def sweep(
+  load: Load, grid: Sequence[str], seeds: int, workdir: Path, then: Any = None
+) -> dict[str, Any]:
+  """With a config as `then`, each setting runs once, and `then` goes on from it for each seed."""
+  if workdir.is_file() or (workdir / run_folder.CONFIG).exists():
+    raise Error(f"{workdir} is a file or a single run. Choose another --workdir.")
+  points = _points(load, grid, seeds, then, workdir)
+  failures = _run_all(points)
   failed = {folder for folder, _ in failures}
   groups = [
     (point.settings, Group(runs))
@@ -94,8 +118,7 @@ def sweep(config: Any, grid: Sequence[str], seeds: int, workdir: Path) -> dict[s
   if failures:
     others = f" The others are compared in {page}." if groups else ""
     raise Error(
-      f"{len(failures)} of {len(configs)} runs failed.{others} The first is {failures[0][0]}: "
-      f"{failures[0][1]}"
+      f"{len(failures)} run(s) failed.{others} The first is {failures[0][0]}: {failures[0][1]}"
     )
   if not groups:
     return {"groups": []}

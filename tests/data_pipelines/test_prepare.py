@@ -63,7 +63,7 @@ def test_duplicates_are_dropped_and_links_to_them_reach_the_copy_that_stays(prep
   ]
   corpus = prepared(support.write_jsonl(tmp_path / "linked.jsonl", records))
   assert documents_of(corpus) == [["w1"], ["w2"], ["w4"]] and len(corpus.entities) == 0
-  assert (corpus.links.tolist(), corpus.in_degrees.tolist()) == ([1, 2, 1], [0, 2, 1])
+  assert corpus.links.tolist() == [1, 2, 1]
   assert corpus.manifest["summary"]["dropped"] == {"duplicates": 1, "repeated_or_self_links": 2}
 
 

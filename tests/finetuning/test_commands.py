@@ -139,6 +139,25 @@ def test_a_sweep_resumes_and_gives_mean_and_spread(tmp_path, capsys):
   assert not (tmp_path / "sweep").exists()
 
 
+def test_a_sweep_fine_tunes_each_experiment_that_it_pretrained(toy_corpus, tmp_path, capsys):
+  train = support.write_jsonl(tmp_path / "train.jsonl", toys.records("classify", 20))
+  small = ["steps=2", "batch_size=4", "mesh.data=1", "data.seq_len=16"]
+  sizes = ["model.num_layers=1", "model.hidden_size=8", "model.mlp_size=8"]
+  flags = [
+    *("sweep", "--config=bert_tiny", "--grid=config=bert_tiny,nezha_tiny", "--seeds=1"),
+    *(f"--config.{flag}" for flag in (*small, *sizes, f"data.path={toy_corpus}")),
+    *(f"--then.{flag}" for flag in (*small, "data.buckets=1", f"data.path={train}")),
+    *("--workdir", tmp_path / "sweep"),
+  ]
+  assert "no --then FILE" in support.command(capsys, *flags)[2]
+  flags.append("--then=finetune:classify")
+  status, _, log = support.command(capsys, *flags, "--config.stop_at_step=1")
+  assert status == 2 and "which has not finished" in log
+  _, (result,), _ = support.command(capsys, *flags)
+  assert [plmx.load(g["runs"][0]).config.encoder for g in result["groups"]] == ["bert", "nezha"]
+  assert all("eval/accuracy" in group["mean"] for group in result["groups"])
+
+
 def test_blurb_is_a_mean_of_means_as_published():
   published = {"bc5chem": 93.75, "bc5disease": 86.10, "ncbi": 88.18, "bc2gm": 84.90}
   published |= {"jnlpba": 79.03, "pico": 73.97, "chemprot": 77.57, "ddi": 82.72, "gad": 84.39}

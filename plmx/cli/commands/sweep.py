@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plmx.cli import common
+from plmx.errors import Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action="append",
     default=[],
     metavar="KEY=A,B,...",
-    help="values of one setting; with several, every combination runs",
+    help="values of one setting, or with config=, experiments; every combination runs",
+  )
+  parser.add_argument(
+    "--then",
+    metavar="FILE[:VARIANT]",
+    help="run each setting once, and this experiment from its weights for each seed; "
+    "--then.KEY=VALUE changes a setting of it",
   )
 
 
@@ -31,4 +38,13 @@ def run(arguments: argparse.Namespace) -> Any:
   from plmx.train.sweep import sweep
 
   workdir = Path(arguments.workdir or f"runs/{experiment_name(arguments.config)}_sweep")
-  return sweep(common.load_config(arguments), arguments.grid, arguments.seeds, workdir)
+  own = [flag for flag in arguments.overrides if not flag.startswith("--then.")]
+  later = [f.replace("--then.", "--config.", 1) for f in arguments.overrides if f not in own]
+  if later and not arguments.then:
+    raise Error("A flag starts with --then., but there is no --then FILE. Name that experiment.")
+
+  def load(experiment: str | None) -> Any:
+    return common.changed_experiment(experiment or arguments.config, own)
+
+  then = arguments.then and common.changed_experiment(arguments.then, later)
+  return sweep(load, arguments.grid, arguments.seeds, workdir, then)

@@ -12,8 +12,9 @@ from jaxtyping import Bool, Int
 from plmx import log
 from plmx.data.chunks import Chunks, Offsets, fill_within
 from plmx.data.corpus import hash_id
-from plmx.data.graph import Graph, items_between
+from plmx.data.graph import Graph
 from plmx.data.pairs import next_sentence
+from plmx.data.ragged import items_between
 from plmx.data.random import RowRandom
 from plmx.errors import Error
 

@@ -24,3 +24,10 @@ def sums(values: Int[np.ndarray, "total"] | Bool[np.ndarray, "total"], lengths: 
   """Each list's sum, which is 0 for an empty one."""
   running = np.concatenate([[0], np.cumsum(values)])
   return np.diff(running[np.cumsum(lengths)], prepend=0)
+
+
+def items_between(
+  starts: Int[np.ndarray, "N"], stops: Int[np.ndarray, "N"]
+) -> tuple[Int[np.ndarray, "total"], Int[np.ndarray, "total"]]:
+  """Every index in these ranges, end to end, after the number of the range that holds each."""
+  return owners(stops - starts), ranges(starts, stops - starts)
