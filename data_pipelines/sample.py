@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from plmx import log
 from plmx.data_pipelines import fields, jsonl
 from plmx.data_pipelines.blocks import Block, Source
 from plmx.data_pipelines.documents import Document, Mention
@@ -74,6 +75,20 @@ def read() -> tuple[Document, ...]:
     documents.append(Document(name, text, name, links, mentions))
   chinese = jsonl.read(Source(Path(__file__).with_name("model_written_chinese.jsonl")))
   return (*documents, *(d for block in chinese for d in block.records() if isinstance(d, Document)))
+
+
+def triples() -> Iterator[tuple[str, str, str]]:
+  """Its links as a knowledge graph."""
+  for page in read():
+    for target in page.links:
+      is_inside = page.id.startswith(f"{target}.")
+      holds = target.startswith(f"{page.id}.")
+      yield page.id, "is_in" if is_inside else "holds" if holds else "refers_to", target
+
+
+def announce(what: str, *lines: str) -> None:
+  """Loudly, since a falling loss on the sample is easily taken for progress."""
+  log.info("\n".join(["=" * 79, f"USING THE BUILT-IN SAMPLE: {what}", *lines, "=" * 79]))
 
 
 class Sample(Inputs):

@@ -5,8 +5,9 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from plmx.config.keys import data, encoder, start, trainer
+from plmx.config.keys import data, encoder, entities, start, trainer
 from plmx.config.keys import finetuning as finetuning_keys
+from plmx.config.keys import graph as graph_keys
 from plmx.config.keys import pretraining as pretraining_keys
 from plmx.config.setting import Setting
 from plmx.errors import Error, suggestion
@@ -17,7 +18,8 @@ SIZES = {
   "base": {"num_layers": 12, "hidden_size": 768, "num_heads": 12, "mlp_size": 3072},
   "large": {"num_layers": 24, "hidden_size": 1024, "num_heads": 16, "mlp_size": 4096},
 }
-TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS
+_PATHS = ("data.path", "data.eval_path", "data.test_path")
+TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS | entities.SETTINGS
 
 
 def from_settings(settings: Mapping[str, Setting]) -> Config:
@@ -50,6 +52,14 @@ def pretraining(encoder: str, size: str) -> Config:
   config.optimizer.learning_rate = trainer.DEFAULT_RATE
   config.model.encoder = encoder
   config.model.update(SIZES[size])
+  return config
+
+
+def graph() -> Config:
+  """TransE."""
+  paths = {key: (data.SETTINGS | finetuning_keys.SETTINGS)[key] for key in _PATHS}
+  config = from_settings(trainer.SETTINGS | paths | graph_keys.SETTINGS)
+  config.task.kind = "transe"
   return config
 
 

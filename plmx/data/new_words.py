@@ -18,6 +18,12 @@ def _as_seen(backend: tokenizers.Tokenizer, word: str) -> list[str]:
   return [stretch for stretch, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
 
+def add_special_tokens(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
+  backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+  backend.add_special_tokens(list(pieces))
+  return Tokenizer(backend, tokenizer.source)
+
+
 def add_words(tokenizer: Tokenizer, words: Sequence[str], source: str) -> Tokenizer:
   """`words` are the lines of `source`. Those that are one token already are left alone.
 

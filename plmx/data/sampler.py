@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from plmx.data.chunks import Documents
+from plmx.data.chunks import Chunks, Documents
+from plmx.data.corpus import Corpus
 from plmx.data.graph import LinkOptions
 from plmx.data.layout import Rows
 from plmx.data.masking import Candidates, Masking
@@ -15,6 +17,15 @@ from plmx.data.pairs import PairScheme
 from plmx.data.random import RowRandom, shuffled
 
 _MASKED, _RANDOM = 0.8, 0.1  # Shares of the chosen tokens. The rest are predicted unchanged.
+
+
+class Annotator(Protocol):
+  """Something beside the tokens that rows carry, such as entities."""
+
+  def select(self, documents: Documents, chunks: Chunks) -> Chunks:
+    """The chunks that are worth a row."""
+
+  def annotate(self, corpus: Corpus, rows: Rows) -> dict[str, np.ndarray]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +39,7 @@ class Recipe:
   max_predictions: int | None = None
   short_rate: float = 0.1
   links: LinkOptions = LinkOptions()
+  annotator: Annotator | None = None
 
   @property
   def num_predictions(self) -> int:
@@ -46,6 +58,8 @@ class Sampler:
     self.pairs = recipe.pairs(
       documents, recipe.seq_len - self.layout.num_special, recipe.short_rate, recipe.links
     )
+    if recipe.annotator:
+      self.pairs.chunks = recipe.annotator.select(documents, self.pairs.chunks)
 
   @property
   def rows_per_epoch(self) -> int:
@@ -61,8 +75,10 @@ class Sampler:
     corrupted = self._corrupt(rows.ids, self._choose(rows, random), random)
     if self.pairs.documents.is_held_out:
       corrupted["is_target"] &= self._is_own(rows, corrupted["target_positions"])
+    annotator = self._recipe.annotator
     return {
       **corrupted,
+      **(annotator.annotate(self._corpus, rows) if annotator else {}),
       "type_ids": rows.type_ids,
       "segment_ids": (columns < rows.lengths[:, None]).astype(np.int32),
       "position_ids": np.tile(columns, (len(counters), 1)),

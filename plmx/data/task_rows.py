@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from plmx.data.knowledge.linker import Link
 from plmx.data.layout import Layout, Spans
 from plmx.data.tokenizer import Tokenizer
 
@@ -22,6 +23,8 @@ class Pieces(NamedTuple):
   offsets: Int[np.ndarray, "T 2"]  # Characters in the token's own text.
   starts: Int[np.ndarray, "N"]
   stops: Int[np.ndarray, "N"]
+  texts: Sequence[str]
+  links: Sequence[Sequence[Link]] = ()  # For each text, if its file gives any.
 
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[str]) -> Pieces:
@@ -33,7 +36,9 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[str]) -> Pieces:
       ids.append(np.array(encoding.ids, np.int32))
       offsets.append(np.array(encoding.offsets, np.int32).reshape(-1, 2))
   bounds, order = np.cumsum(list(map(len, ids))), np.array([numbers[t] for t in texts], np.int64)
-  return Pieces(np.concatenate(ids), np.concatenate(offsets), bounds[order], bounds[order + 1])
+  return Pieces(
+    np.concatenate(ids), np.concatenate(offsets), bounds[order], bounds[order + 1], texts
+  )
 
 
 def share_room(lengths: Int[np.ndarray, "*N S"], room: int) -> Int[np.ndarray, "*N S"]:
@@ -75,6 +80,9 @@ class TaskRows:
   owners: Int[np.ndarray, "N"]  # The number of each row's example.
   by_row: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
   by_token: Mapping[str, Int[np.ndarray, "T"]] = dataclasses.field(default_factory=dict)
+  more_inputs: Callable[[dict], dict[str, np.ndarray]] = (
+    lambda _: {}
+  )  # Made from the rest of a batch.
 
   def __len__(self) -> int:
     return len(self.owners)
@@ -107,4 +115,8 @@ class TaskRows:
       arrays[name] = np.full(made.ids.shape, -1)
       arrays[name][made.sources >= 0] = values[made.sources[made.sources >= 0]]
     shaped = {name: x.astype(np.int32).reshape(*shape, *x.shape[1:]) for name, x in arrays.items()}
-    return shaped | {name: values[rows] for name, values in self.by_row.items()}
+    return (
+      shaped
+      | self.more_inputs(shaped)
+      | {name: values[rows] for name, values in self.by_row.items()}
+    )

@@ -13,6 +13,7 @@ import numpy as np
 
 from plmx import plugins
 from plmx.config.validation import check_values
+from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files import tables
 from plmx.data.task_files.records import Options
 from plmx.data.task_rows import TaskRows
@@ -64,7 +65,7 @@ class Predictor:
     check_values({key: options[name] for name, key in keys.items() if name in options})
     model.config.check_length(options["seq_len"])
     self.kind = kind(model.tokenizer, dataclasses.replace(model.head, options=options))
-    self.params = model.params
+    self.params, self._knowledge = model.params, model.saved.knowledge
     self._forward = jax.jit(functools.partial(_forward, self.kind, model.module))
 
   def reading(self, options: Options, labelled: bool) -> Options:
@@ -95,7 +96,7 @@ class Predictor:
   def predict(self, examples: Sequence[Any]) -> Iterator[Prediction]:
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
       some = examples[start : start + _EXAMPLES_AT_ONCE]
-      rows = self.kind.encode(some)
+      rows = with_entities(self.kind.encode(some), self._knowledge, "the input")
       for example, said in zip(some, self.kind.predict(some, rows, self._run(rows)), strict=True):
         yield {"id": example.id, **said} if isinstance(example.id, str | int) else said
 
@@ -105,7 +106,7 @@ class Predictor:
   def evaluate_file(self, path: PathLike, options: Options) -> dict[str, float]:
     if not (examples := self.kind.read(path, self.reading(options, labelled=True))):
       raise Error(f"{path} has no labelled example. Give a file that does.")
-    rows = self.kind.encode(examples)
+    rows = with_entities(self.kind.encode(examples), self._knowledge, str(path))
     return {"examples": len(examples), **self.kind.score(examples, rows, self._run(rows))}
 
 

@@ -33,6 +33,7 @@ def model_card(model: SavedModel, use: str) -> str:
     "Parameters": f"{sum(x.size for x in jax.tree.leaves(model.params)):,}",
     "Vocabulary": f"{model.tokenizer.vocab_size:,} tokens",
     "Longest input": cfg.max_length and f"{cfg.max_length} tokens",
+    "Entities": model.knowledge and f"{len(model.knowledge.vectors.array):,}, in entities/",
     "Attention": model.custom_attention,
     "Head": head.kind,
     "Task": head.task,

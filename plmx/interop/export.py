@@ -38,12 +38,16 @@ def _without_spare_rows(model: SavedModel) -> SavedModel:
 
 
 def _probe(model: SavedModel, length: int) -> Inputs:
-  """Three rows of random tokens and types, two of them padded."""
+  """Three rows of random tokens, types and entities, two of them padded."""
   rng, tokenizer = np.random.default_rng(0), model.tokenizer
   mask = np.arange(length) < np.array([[length], [length // 2 + 1], [1]])
   ids = np.where(mask, rng.choice(tokenizer.ordinary_ids, mask.shape), tokenizer.special("pad"))
   arrays: Any = (ids, mask, mask * rng.integers(model.num_token_types, size=mask.shape))
-  return Inputs(*(array.astype(np.int32) for array in arrays))
+  arrays = [array.astype(np.int32) for array in arrays]
+  if entities := model.config.entities:
+    vectors = rng.standard_normal((*mask.shape, entities.width), np.float32)
+    arrays += [(rng.random(mask.shape) < 0.2).astype(np.int32), vectors / entities.width**0.5]
+  return Inputs(*arrays)
 
 
 def _largest_difference(want: Any, got: Any, model: SavedModel) -> float:
@@ -82,6 +86,8 @@ def export(
   model = _without_spare_rows(model.changed(dtype="float32", attention=form))
   with files.new_folder(output) as folder:
     model.tokenizer.save(folder)
+    if model.knowledge:
+      model.knowledge.save(folder)
     use = writer.write(model, folder, length)
     files.write_text(folder / "README.md", model_card(model, use))
     if load_tokenizer(folder).fingerprint != model.tokenizer.fingerprint:

@@ -27,7 +27,7 @@ PROBLEM_TYPES = {
   "multilabel": "multi_label_classification",
   "regress": "regression",
 }
-_CONFIG_NAMES = ("config.json", "bert_config.json")
+_CONFIG_NAMES = ("config.json", "bert_config.json", "ernie_config.json")
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from plmx import files, plugins
+from plmx.data.knowledge.store import load_knowledge
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
 from plmx.interop.saved import DEVICE_CHOICES, Params, SavedModel
@@ -58,7 +59,7 @@ def parse(description: Any, path: Path) -> tuple[dict[str, Any], Head, Pooling |
     raise Error(f"{path} is damaged ({error!r}). Restore it from a good copy.") from None
 
 
-def _home(path: Path) -> Path:
+def home(path: Path) -> Path:
   """The folder with the description: for one checkpoint, its run's."""
   path = path.resolve() if path.name.isdigit() else path
   return (
@@ -72,18 +73,19 @@ def _run_record(folder: Path) -> dict[str, Any] | None:
 
 
 def is_native(path: Path) -> bool:
-  return path.is_dir() and ((_home(path) / DESCRIPTION).is_file() or bool(_run_record(_home(path))))
+  return path.is_dir() and ((home(path) / DESCRIPTION).is_file() or bool(_run_record(home(path))))
 
 
 def _description(folder: Path) -> dict[str, Any]:
   if not (folder / DESCRIPTION).is_file():
     raise Error(
-      f"{folder} has no {DESCRIPTION}, so its run trained no text encoder. Give another model."
+      f"{folder} has no {DESCRIPTION}, so its run trained no text encoder. Give another model. "
+      "TransE's vectors go in data.entity_vectors, and export with --format vectors."
     )
   return files.read_json(folder / DESCRIPTION)
 
 
-def _newest_params(path: Path) -> Path:
+def newest_params(path: Path) -> Path:
   for place in (
     path,
     *(
@@ -116,12 +118,12 @@ def restore(folder: Path) -> Params:
 
 
 def read(path: Path) -> SavedModel:
-  home = _home(path)
-  settings, head, pooling = parse(_description(home), home / DESCRIPTION)
-  place, attention = _newest_params(path), settings.get("attention")
+  top = home(path)
+  settings, head, pooling = parse(_description(top), top / DESCRIPTION)
+  place, attention = newest_params(path), settings.get("attention")
 
   def read_params() -> Params:
-    frozen = restore(home / FROZEN)[PARAMS] if (home / FROZEN).is_dir() else {}
+    frozen = restore(top / FROZEN)[PARAMS] if (top / FROZEN).is_dir() else {}
     return unflatten_dict(flatten_dict(frozen) | flatten_dict(restore(place)))
 
   return SavedModel(
@@ -129,8 +131,9 @@ def read(path: Path) -> SavedModel:
     settings={name: value for name, value in settings.items() if name not in DEVICE_CHOICES},
     head=head,
     pooling=pooling,
-    tokenizer=load_tokenizer(home),
+    tokenizer=load_tokenizer(top),
+    knowledge=load_knowledge(top),
     read_params=read_params,
-    hides_spare_rows=place.parent != home,  # An export has none that a run hid.
+    hides_spare_rows=place.parent != top,  # An export has none that a run hid.
     custom_attention=attention if plugins.is_custom(attention) else None,
   )

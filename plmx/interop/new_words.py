@@ -17,7 +17,9 @@ def with_new_rows(
   added = range(old.vocab_size, new.vocab_size)
   if not added:
     return tensors
-  spellings = old.encode_plain([new.backend.decode([token]) for token in added])
+  spellings = old.encode_plain(
+    [new.backend.decode([token], skip_special_tokens=False) for token in added]
+  )
   pieces = [spelling.ids or old.ordinary_ids for spelling in spellings]
 
   def extended(table: np.ndarray) -> np.ndarray:

@@ -3,10 +3,12 @@
   pip install onnxruntime tokenizers
   python run.py TEXT...
 
-A tab inside a TEXT separates the two parts of a pair, such as a question and its passage.
+A tab inside a TEXT separates the two parts of a pair, such as a question and its passage. For a
+model with entities, [[ID|words]] marks a mention.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,24 @@ import onnxruntime
 import tokenizers
 
 LONGEST_ANSWER = 30  # In tokens.
+MENTION = re.compile(r"\[\[([^|\]]+)\|([^\]]+)\]\]")
+
+
+def entity_inputs(folder: Path, width: int, marked: list[list[str]], rows: list) -> dict[str, Any]:
+  mask = np.zeros((len(rows), len(rows[0])), np.int64)
+  vectors, numbers = np.zeros((*mask.shape, width), np.float32), {}
+  if (folder / "entities").is_dir():
+    ids = (folder / "entities/ids.txt").read_bytes().decode().split("\n")
+    numbers = {name: n for n, name in enumerate(ids)}
+    table = np.load(folder / "entities/vectors.npy", mmap_mode="r")
+  for n, parts in enumerate(marked):
+    for part, text in enumerate(parts):
+      for found in MENTION.finditer(text):
+        token = rows[n].char_to_token(len(MENTION.sub(r"\2", text[: found.start()])), part)
+        if found[1] not in numbers or token is None:
+          sys.exit(f"{found[0]} names no entity of entities/ids.txt, or starts with no token.")
+        mask[n, token], vectors[n, token] = 1, table[numbers[found[1]]]
+  return {"entity_mask": mask, "entity_vectors": vectors}
 
 
 def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
@@ -23,7 +43,10 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
   special = json.loads((folder / "tokenizer_config.json").read_bytes())
   tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
   tokenizer.enable_padding(pad_id=tokenizer.token_to_id(special["pad_token"]))
-  parts = [text.split("\t", 1) for text in texts]
+  parts = marked = [text.split("\t", 1) for text in texts]
+  entities = about["model"].get("entities", {"layout": "off"})
+  if has_entities := entities["layout"] != "off":
+    parts = [[MENTION.sub(r"\2", part) for part in text] for text in marked]
   rows = tokenizer.encode_batch([tuple(part) if len(part) == 2 else part[0] for part in parts])
   if len(rows[0]) > about["max_length"]:
     sys.exit(f"A text has {len(rows[0])} tokens, but the model takes {about['max_length']}.")
@@ -32,6 +55,8 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
     "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
     "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
   }
+  if has_entities:
+    inputs |= entity_inputs(folder, entities["width"], marked, rows)
   session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
   names = [output.name for output in session.get_outputs()]
   outputs = dict(zip(names, session.run(names, inputs), strict=True))

@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from plmx.data.knowledge.store import Knowledge
 from plmx.data.tokenizer import Tokenizer
-from plmx.models.config import EncoderConfig
+from plmx.models.config import PARTS, EncoderConfig
 from plmx.models.pooling import Pooling
 from plmx.models.task_heads import Head, HeadedModel, module_for
 
@@ -14,7 +15,14 @@ Params = dict[str, Any]  # Nested dictionaries of NumPy arrays, named as the Fla
 
 # How a model is trained or run, not what it is. An experiment keeps its own values of these.
 DEVICE_CHOICES = ("attention", "row_kernels", "dtype", "remat")
-_NOT_BROUGHT = ("dropout", "attention_dropout", "activation_dropout", "init_std", *DEVICE_CHOICES)
+_NOT_BROUGHT = (
+  "dropout",
+  "attention_dropout",
+  "activation_dropout",
+  "init_std",
+  "entities.zero_start",
+  *DEVICE_CHOICES,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +35,7 @@ class SavedModel:
   read_params: Callable[[], Params]
   skipped: tuple[str, ...] = ()  # The tensors in its files that have no place in `params`.
   hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
+  knowledge: Knowledge | None = None
   custom_attention: str | None = None  # The name of the user's function that it was trained with.
 
   @functools.cached_property
@@ -64,4 +73,7 @@ class SavedModel:
   def architecture(self) -> dict[str, Any]:
     """The settings without which the weights mean nothing, defaults included."""
     settings = {"summary_dropout": False, **self.settings, **vars(self.config)}
+    for group in PARTS:  # One that is off leaves the experiment free to add it.
+      part = settings.pop(group)
+      settings |= {f"{group}.{name}": value for name, value in vars(part).items()} if part else {}
     return {name: value for name, value in settings.items() if name not in _NOT_BROUGHT}

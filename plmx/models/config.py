@@ -28,6 +28,27 @@ ENCODERS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class EntityConfig:
+  """The `model.entities.*` settings."""
+
+  layout: str
+  width: int = 100
+  num_heads: int = 4
+  zero_start: bool = False
+
+  def first_layers(self, num_layers: int) -> tuple[int, int]:
+    """The first layer that fuses entities, and the first in which they attend to each other."""
+    if self.layout == "paper":
+      return num_layers // 2, num_layers // 2
+    fusing = max(num_layers // 2 - 1, 0)
+    return fusing, fusing + 1
+
+
+# The optional parts of an encoder. Each is a group of settings, whose `layout` may be `off`.
+PARTS = {"entities": EntityConfig}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
   """The `model.*` settings, which `plmx/config/keys` explains."""
 
@@ -52,11 +73,15 @@ class EncoderConfig:
   row_kernels: str = "auto"
   dtype: str = "float32"
   remat: str = "none"
+  entities: EntityConfig | None = None
 
   @classmethod
   def from_settings(cls, model: Mapping[str, Any]) -> "EncoderConfig":
     """From `config.model`, which may hold other keys too."""
-    return cls(**{f.name: model[f.name] for f in dataclasses.fields(cls) if f.name in model})
+    values = {f.name: model[f.name] for f in dataclasses.fields(cls) if f.name in model}
+    for name in PARTS.keys() & values.keys():
+      values[name] = None if values[name]["layout"] == "off" else PARTS[name](**values[name])
+    return cls(**values)
 
   def __post_init__(self) -> None:
     if self.encoder not in ENCODERS:
@@ -78,6 +103,17 @@ class EncoderConfig:
       raise Error(f"Sinusoids come in pairs, so make model.hidden_size ({self.hidden_size}) even.")
     if self.positions.relative == "learned" and not self.relative_clip:
       raise Error("A learned table cannot be unclipped. Set model.relative_clip to at least 1.")
+    for name in PARTS:
+      if getattr(self, name) and self.has_two_streams:
+        raise Error(
+          f"model.encoder={self.encoder} has no place for {name}. Choose another encoder, or set "
+          f"model.{name}.layout=off."
+        )
+    if self.entities and self.entities.width % self.entities.num_heads:
+      raise Error(
+        f"The entity vectors have {self.entities.width} numbers, which is no multiple of "
+        f"model.entities.num_heads ({self.entities.num_heads}). Change that setting."
+      )
 
   @property
   def positions(self) -> Positions:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, UInt32
 from plmx.kernels.dropout import dropout, fold_in
 from plmx.kernels.positions import sinusoid
 from plmx.models.config import EncoderConfig
+from plmx.models.entity_stream import FusingLayer, new_stream
 from plmx.models.layers import Layer, Norm, TokenKeys, Tokens, derive
 from plmx.models.two_stream import TwoStreamStack
 
@@ -46,17 +47,24 @@ class Stack(nn.Module):
   config: EncoderConfig
 
   def setup(self) -> None:
-    block = nn.remat(Layer) if self.config.remat == "layers" else Layer
-    self.embeddings = Embeddings(self.config)
-    self.layer = [block(self.config) for _ in range(self.config.num_layers)]
+    cfg, count = self.config, self.config.num_layers
+    plain, fusing = (nn.remat(b) if cfg.remat == "layers" else b for b in (Layer, FusingLayer))
+    self.first_fusing, attending = cfg.entities.first_layers(count) if cfg.entities else (count, 0)
+    self.embeddings = Embeddings(cfg)
+    self.layer = [
+      plain(cfg) if n < self.first_fusing else fusing(cfg, n >= attending) for n in range(count)
+    ]
 
   def __call__(
     self, tokens: Tokens, row_keys: UInt32[Array, "B"] | None = None
   ) -> list[Float[Array, "B L D"]]:
     keys = None if row_keys is None else fold_in(row_keys[:, None], tokens.position_ids)
     states = [self.embeddings(tokens, derive(keys, 0))]
-    for number, layer in enumerate(self.layer, start=1):
-      states.append(layer(states[-1], tokens.segment_ids, derive(keys, number)))
+    stream = self.config.entities and new_stream(tokens, self.config)
+    for n, layer in enumerate(self.layer):
+      inputs = states[-1], tokens.segment_ids, derive(keys, n + 1)
+      x, stream = (layer(*inputs), stream) if n < self.first_fusing else layer(*inputs, stream)
+      states.append(x)
     return states
 
 

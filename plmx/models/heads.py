@@ -34,11 +34,25 @@ class MaskedLMHead(nn.Module):
     return (x @ words.astype(cfg.dtype).T).astype(jnp.float32) + bias
 
 
+class EntityHead(nn.Module):
+  """From a token's state to a point among the entity vectors."""
+
+  config: EncoderConfig
+  width: int
+
+  @nn.compact
+  def __call__(self, x: Float[Array, "B E D"]) -> Float[Array, "B E W"]:
+    cfg = self.config
+    x = gelu(cfg, Linear(cfg, self.width, name="transform")(x))
+    return Norm(cfg, name="norm")(x).astype(jnp.float32)
+
+
 class PretrainingOutput(NamedTuple):
   states: Float[Array, "B L D"]
   word_logits: Float[Array, "B P V"]
   pooled: Float[Array, "B D"] | None
   pair_logits: Float[Array, "B C"] | None
+  entity_points: Float[Array, "B E W"] | None
 
 
 class PretrainingModel(nn.Module):
@@ -54,15 +68,21 @@ class PretrainingModel(nn.Module):
     target_positions: Int[Array, "B P"],
     class_positions: Int[Array, "B"],
     row_keys: UInt32[Array, "B"] | None = None,
+    mention_positions: Int[Array, "B E"] | None = None,
   ) -> PretrainingOutput:
     cfg = self.config
     encoder = Encoder(cfg, name="encoder")
     states = encoder(tokens, row_keys)[-1]
     head = MaskedLMHead(cfg, name="mlm_head")
     word_logits = head(pick(states, target_positions), encoder.embeddings.words)
+    points = None
+    if cfg.entities and mention_positions is not None:
+      points = EntityHead(cfg, cfg.entities.width, name="entity_head")(
+        pick(states, mention_positions)
+      )
     if not self.num_pair_classes:
-      return PretrainingOutput(states, word_logits, None, None)
+      return PretrainingOutput(states, word_logits, None, None, points)
     summary = class_states(states, class_positions)
     pooled = jnp.tanh(Linear(cfg, cfg.hidden_size, name="pooler")(summary).total())
     pair_logits = Linear(cfg, self.num_pair_classes, name="pair_head")(pooled).total()
-    return PretrainingOutput(states, word_logits, pooled, pair_logits.astype(jnp.float32))
+    return PretrainingOutput(states, word_logits, pooled, pair_logits.astype(jnp.float32), points)

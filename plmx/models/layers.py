@@ -17,6 +17,13 @@ from plmx.models.row_forms import add_and_norm_function
 TokenKeys = UInt32[Array, "B L"] | None  # Dropout keys; None turns dropout off.
 
 
+class Entities(NamedTuple):
+  """A row's entities in slots, each on a token of its own."""
+
+  vectors: Float[Array, "B E W"]
+  positions: Int[Array, "B E"]  # 0 marks an empty slot, since that is the class token's place.
+
+
 class Tokens(NamedTuple):
   """An encoder's input. JAX does not check indices, so the caller checks ids and length."""
 
@@ -24,6 +31,7 @@ class Tokens(NamedTuple):
   type_ids: Int[Array, "B L"]
   segment_ids: Int[Array, "B L"]  # Tokens see only their own segment; 0 is padding.
   position_ids: Int[Array, "B L"]
+  entities: Entities | None = None
 
 
 class Site(enum.IntEnum):
@@ -33,6 +41,7 @@ class Site(enum.IntEnum):
   ATTENTION_OUTPUT = 1
   FEED_FORWARD_OUTPUT = 2
   ACTIVATION = 3
+  ENTITIES = 4  # Their stream's sites are these again, under this one.
 
 
 def derive(keys: TokenKeys, index: int) -> TokenKeys:
@@ -55,11 +64,13 @@ class Linear(nn.Module):
   config: EncoderConfig
   features: int
   use_bias: bool = True
+  starts_at_zero: bool = False
 
   @nn.compact
   def __call__(self, x: Float[Array, "... D"]) -> Product:
     cfg = self.config
-    kernel = self.param("kernel", cfg.weight_init, (x.shape[-1], self.features))
+    init = nn.initializers.zeros if self.starts_at_zero else cfg.weight_init
+    kernel = self.param("kernel", init, (x.shape[-1], self.features))
     bias = jnp.zeros(self.features)
     if self.use_bias:
       bias = self.param("bias", nn.initializers.zeros, (self.features,))

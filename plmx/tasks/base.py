@@ -95,8 +95,12 @@ class Task(abc.ABC):
     """
 
   def shared(self, step: int) -> Tree:
-    """Values that are the same for every row of a step. Evaluation gets those of step 0."""
+    """Values that are the same for every row of a step."""
     return None
+
+  def eval_shared(self) -> Tree:
+    """The same for the evaluation rows."""
+    return self.shared(0)
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
     """These of the `eval_rows` evaluation rows, which are asked for in order.

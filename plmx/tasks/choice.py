@@ -16,13 +16,15 @@ from plmx.data.task_rows import TaskRows, share_room, tokenize
 from plmx.data.tokenizer import Tokenizer
 from plmx.kernels.attention import NEVER
 from plmx.kernels.dropout import fold_in
-from plmx.models.encoder import Tokens
 from plmx.models.task_heads import Head, HeadedModel, Outputs, RowKeys
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.classify import most_likely
 from plmx.tasks.finetuning import sample
 from plmx.tasks.finetuning.kind import Kind, Prediction
 from plmx.tasks.finetuning.task import task_of
+from plmx.tasks.text import ENTITY_INPUTS, TOKEN_INPUTS
+
+_BY_OPTION = (*TOKEN_INPUTS, *ENTITY_INPUTS, "class_positions")
 
 
 def _segments(example: Choices, option: str) -> tuple[str, str]:
@@ -67,7 +69,7 @@ class Choice(Kind):
 
   def apply(self, module: HeadedModel, params: Tree, batch: Batch, keys: RowKeys) -> Outputs:
     shape = batch["is_option"].shape
-    inputs = {name: batch[name] for name in (*Tokens._fields, "class_positions")}
+    inputs = {name: batch[name] for name in _BY_OPTION if name in batch}
     flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
     keys = None if keys is None else fold_in(keys[:, None], jnp.arange(shape[1])).reshape(-1)
     logits = super().apply(module, params, flat, keys)["logits"].reshape(shape)

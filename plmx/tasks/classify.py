@@ -45,13 +45,14 @@ class Classify(SequenceKind):
   carried = {"task.null_label": None}
   read_labelled = staticmethod(texts.read_classes)
   sample = staticmethod(sample.classes)
+  usual_null = staticmethod(usual_null)
 
   def __init__(self, tokenizer: Tokenizer, head: Head) -> None:
     super().__init__(tokenizer, head)
     if len(head.labels) < 2:
       raise Error("The model has one output, so it cannot classify. Use the task regress.")
     null = self.options["null_label"]
-    self.null = usual_null(head.labels) if null is None else self.label_ids.find(str(null))
+    self.null = self.usual_null(head.labels) if null is None else self.label_ids.find(str(null))
     if null is not None and self.null is None:
       raise Error(f"task.null_label is {null}, but the labels are {listed(head.labels)}. Give one.")
 

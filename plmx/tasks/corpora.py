@@ -19,7 +19,6 @@ from plmx.errors import Error
 
 EVAL_SEED = 0  # Not the run's seed, so that any two runs are scored on the same masks.
 _SEEDS_APART = 1 << 40  # Between the corpora of a mixture, so that they share no masks or dropout.
-_RULE = "=" * 79
 
 
 def _paths(setting: Any) -> list[Any]:
@@ -85,10 +84,12 @@ class Corpora:
     data, paths = config.data, _paths(config.data.path)
     _check_weights(data.weights, paths)
     if data.path is None:
-      log.info(
-        f"{_RULE}\nUSING THE BUILT-IN SAMPLE: Python's docstrings and some model-written Chinese.\n"
-        f"It shows that plmx runs, but is far too small to train a useful model.\n"
-        f"For your own text, add --config.data.path=FILES\n{_RULE}"
+      from plmx.data_pipelines import sample  # A prepared corpus needs none of the readers.
+
+      sample.announce(
+        "Python's docstrings and some model-written Chinese.",
+        "It shows that plmx runs, but is far too small to train a useful model.",
+        "For your own text, add --config.data.path=FILES",
       )
     if_trained = config.model.vocab_size, data.tokenizer_kind
     if tokenizer is None and len(paths) > 1:

@@ -39,20 +39,23 @@ class Multilabel(SequenceKind):
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     return optax.sigmoid_binary_cross_entropy(outputs["logits"], batch["targets"]).mean(1)
 
+  def is_on(self, logits: Float[np.ndarray, "*N C"]) -> Bool[np.ndarray, "*N C"]:
+    return logits > 0
+
   def _names(self, is_on: Bool[np.ndarray, "C"]) -> list[str]:
     return [self.head.labels[n] for n in np.flatnonzero(is_on)]
 
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [
       {
-        "labels": self._names(logits > 0),
+        "labels": self._names(self.is_on(logits)),
         "scores": dict(zip(self.head.labels, scipy.special.expit(logits).tolist(), strict=True)),
       }
       for logits in reduced
     ]
 
   def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
-    return label_set_metrics(rows.by_row["targets"], reduced > 0)
+    return label_set_metrics(rows.by_row["targets"], self.is_on(reduced))
 
   def target(self, row: Batch) -> dict[str, Any]:
     return {"labels": self._names(row["targets"])}

@@ -33,7 +33,7 @@ def open_start(config: Any) -> SavedModel | None:
   if changes:
     listed = ", ".join(f"model.{name}={value}" for name, value in changes.items())
     log.info(f"{start.source} brings {listed}.")
-  model.update(changes)
+  model.update_from_flattened_dict(changes)
   if start.custom_attention and not plugins.is_custom(model.attention):
     log.warn(
       f"{start.source} was trained with the attention function {start.custom_attention}, which "

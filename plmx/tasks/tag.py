@@ -30,7 +30,7 @@ def _pieces_by_word(
   """And for each word's first piece, the word's number among all words; -1 for the others."""
   found = tokenize(tokenizer, [example.text for example in examples])
   filler = tokenizer.find_special("unk") or tokenizer.special("pad")
-  ids, firsts, count = [], [], 0
+  ids, offsets, firsts, count = [], [], [], 0
   for example, start, stop in zip(examples, found.starts, found.stops, strict=True):
     # A piece may start with the space before its word.
     owners = np.searchsorted(
@@ -40,12 +40,15 @@ def _pieces_by_word(
     lost = np.setdiff1d(np.arange(len(example.words)), owners)
     at = np.searchsorted(owners, lost)
     ids.append(np.insert(found.ids[start:stop], at, filler))
+    offsets.append(np.insert(found.offsets[start:stop], at, 0, axis=0))
     owners = np.insert(owners, at, lost)
     is_first = (np.diff(owners, prepend=-1) > 0) & (owners < len(example.words))
     firsts.append(np.where(is_first, count + owners, -1))
     count += len(example.words)
   bounds = np.cumsum([0, *map(len, ids)])
-  pieces = Pieces(np.concatenate(ids), found.offsets[:0], bounds[:-1], bounds[1:])
+  pieces = Pieces(
+    np.concatenate(ids), np.concatenate(offsets), bounds[:-1], bounds[1:], found.texts
+  )
   return pieces, np.concatenate(firsts)
 
 

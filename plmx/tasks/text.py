@@ -13,16 +13,21 @@ from plmx.interop import native
 from plmx.interop.transfer import transfer
 from plmx.models.attention_forms import attention_function, choose_attention
 from plmx.models.config import EncoderConfig
-from plmx.models.encoder import Tokens
+from plmx.models.layers import Entities, Tokens
 from plmx.models.pooling import Pooling
 from plmx.models.row_forms import choose_row_kernels
 from plmx.models.task_heads import Head
 from plmx.tasks.base import Batch, Parameters, Task
+from plmx.tasks.knowledge import open_knowledge
 from plmx.tasks.start import given_tokenizer, open_start
+
+TOKEN_INPUTS = ("ids", "type_ids", "segment_ids", "position_ids")
+ENTITY_INPUTS = ("entity_vectors", "entity_positions")
 
 
 def tokens_of(batch: Batch) -> Tokens:
-  return Tokens(*(batch[name] for name in Tokens._fields))
+  entities = Entities(*(batch[n] for n in ENTITY_INPUTS)) if ENTITY_INPUTS[0] in batch else None
+  return Tokens(*(batch[name] for name in TOKEN_INPUTS))._replace(entities=entities)
 
 
 class TextTask(Task):
@@ -34,6 +39,7 @@ class TextTask(Task):
     super().__init__(config)
     self.start = open_start(config)
     self.given_tokenizer = given_tokenizer(config, self.start)  # None leaves it to the data.
+    self.knowledge = open_knowledge(config, self.start)
 
   @property
   def head(self) -> Head:
@@ -90,9 +96,18 @@ class TextTask(Task):
       return Parameters({})
     return Parameters(*transfer(self.start, shapes, self.head, self.tokenizer))
 
+  def name_entities(self, pieces: list[str], entities: Any, positions: Any) -> None:
+    """Writes a row's entities after their tokens' `pieces`, for `plmx inspect`."""
+    for entity, position in zip(entities, positions, strict=True):
+      if entity >= 0 and self.knowledge:
+        pieces[position] += f"⟨{self.knowledge.vectors.ids[entity]}⟩"
+
   def fingerprints(self) -> Mapping[str, str]:
-    return {"data.tokenizer": self.tokenizer.fingerprint}
+    known = self.knowledge.fingerprints() if self.knowledge else {}
+    return {"data.tokenizer": self.tokenizer.fingerprint, **known}
 
   def save_assets(self, folder: Path) -> None:
     self.tokenizer.save(folder)
+    if self.knowledge:
+      self.knowledge.save(folder)
     native.write_description(folder, to_plain(self.config.model), self.head, self.pooling)

@@ -137,14 +137,15 @@ class Trainer:
   def starts_pretrained(self) -> bool:
     return bool(self._given)
 
-  def _put_shared(self, step: int) -> Tree:
-    return jax.device_put(self.task.shared(step), sharding.replicated(self.mesh))
+  def _put_shared(self, shared: Tree) -> Tree:
+    return jax.device_put(shared, sharding.replicated(self.mesh))
 
   def inputs(self, step: int) -> Inputs:
     rows = self.task.batch(step, self._rows)
     local_tokens = int(np.count_nonzero(rows.get("segment_ids", 0)))
     tokens = local_tokens * self.config.batch_size // len(self._rows)
-    return Inputs(sharding.put_rows(rows, self.mesh), self._put_shared(step), tokens)
+    shared = self._put_shared(self.task.shared(step))
+    return Inputs(sharding.put_rows(rows, self.mesh), shared, tokens)
 
   def compiled_step(self, inputs: Inputs) -> jax.stages.Compiled:
     """The step for inputs of these shapes, compiled when they are first met."""
@@ -231,7 +232,8 @@ class Trainer:
     if not (total := task.eval_rows):
       return {}
     size = self.config.microbatch_size * sharding.row_shards(self.mesh)
-    local, shared, parts = sharding.local_rows(size, self.mesh), self._put_shared(0), []
+    local, parts = sharding.local_rows(size, self.mesh), []
+    shared = self._put_shared(task.eval_shared())
     for start in range(0, total, size):
       # The last batch is filled with copies of the last row, which are cut off again below.
       # Every host builds all of it, so that they agree on its shape.

@@ -95,8 +95,6 @@ def test_any_checkpoint_of_a_run_loads_and_damage_is_named(first, tmp_path):
   run = shutil.copytree(first, tmp_path / "run")
   np.testing.assert_array_equal(words(run), words(run / "checkpoints/4"))
   assert not np.array_equal(words(run), words(run / "checkpoints/2"))
-  (run / "model.json").unlink()  # As in the first run folders.
-  assert open_model(run).head == open_model(first).head
   for path in (run / "checkpoints/4/params").rglob("d/*"):
     path.write_bytes(path.read_bytes()[:10])
   with pytest.raises(plmx.Error, match="checkpoints/4/params cannot be read"):

@@ -10,7 +10,12 @@ from plmx.cli import common
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   common.add_model_arguments(parser)
-  parser.add_argument("--format", required=True, choices=("hf", "orbax", "onnx"))
+  parser.add_argument(
+    "--format",
+    required=True,
+    choices=("hf", "orbax", "onnx", "vectors"),
+    help="`vectors` is the entity table of a TransE run or an ERNIE model",
+  )
   parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
   parser.add_argument(
     "--max_length",
@@ -24,8 +29,11 @@ def run(arguments: argparse.Namespace) -> Any:
   files.require_empty(Path(arguments.output))
 
   from plmx.interop.export import export
+  from plmx.interop.graph_run import export_vectors
   from plmx.interop.sources import open_to_run
   from plmx.interop.transfer import report
 
+  if arguments.format == "vectors":
+    return export_vectors(arguments.model, arguments.output)
   model = report(open_to_run(arguments.model, attention=arguments.attention))
   return export(model, arguments.format, arguments.output, arguments.max_length)

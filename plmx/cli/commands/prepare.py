@@ -7,7 +7,9 @@ from typing import Any
 from plmx.cli.common import positive
 
 
-def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(
+  parser: argparse.ArgumentParser, output: str = "DIR", meaning: str = "a new or empty folder"
+) -> None:
   parser.add_argument(
     "inputs",
     nargs="+",
@@ -15,7 +17,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     help="files, folders, globs or tfds://NAME: plain text, JSON Lines, CSV, TSV, Parquet, "
     "Wikipedia dumps, WikiExtractor's output, PubMed XML or JATS",
   )
-  parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+  parser.add_argument("--output", required=True, metavar=output, help=meaning)
   parser.add_argument(
     "--documents",
     choices=("auto", "file", "block", "line"),

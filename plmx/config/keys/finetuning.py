@@ -68,8 +68,18 @@ SETTINGS = {
   "task.null_label": Setting(
     object,
     None,
-    "`classify`: the class that `f1` leaves out. Unset: the negative one of two, or one that means "
-    "no relation.",
+    "`classify`, `relation`: the class that `f1` leaves out. Unset: the negative one of two, or one "
+    "that means no relation.",
+  ),
+  "data.markers": Setting(
+    str,
+    "tokens",
+    "`entity_typing`, `relation`: mark mentions with new tokens, or with the characters of "
+    "ERNIE's code.",
+    one_of("tokens", "characters"),
+  ),
+  "task.always_top": Setting(
+    bool, False, "`entity_typing`: always give the likeliest type, as FIGER is scored."
   ),
   "task.span_head": Setting(
     str,

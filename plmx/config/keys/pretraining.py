@@ -56,6 +56,29 @@ SETTINGS = {
   "data.link_cap": Setting(
     bool, False, "For `linked`: B is no longer than A's real continuation. For short documents."
   ),
+  "data.min_entities": Setting(
+    int,
+    5,
+    "With entities: a stretch of text with fewer that have a vector makes no row.",
+    at_least(0),
+  ),
+  "data.max_entities": Setting(
+    int,
+    None,
+    "With entities: the most in a row. `entities_cut` counts the rest. Unset: a quarter of "
+    "the length.",
+    at_least(1),
+  ),
+  "task.entity_loss": Setting(
+    bool, True, "False gives the entities uncorrupted and does not predict them: ERNIE's `no dEA`."
+  ),
+  "task.entity_candidates": Setting(
+    str,
+    "batch",
+    "An entity is picked from those of the global batch, as in ERNIE's code, or of its row, as "
+    "in the paper.",
+    one_of("batch", "row"),
+  ),
   "data.reuse_len": Setting(
     int,
     None,

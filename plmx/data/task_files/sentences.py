@@ -221,11 +221,15 @@ def from_table(table: Table, options: Options) -> list[Sentence]:
   return sentences
 
 
+def has_tags(text: str) -> bool:
+  return _delimiter(text.split("\n", 5000)[:5000])[1] > 0.6
+
+
 def _is_in_columns(text: str, options: Options) -> bool:
   if options.format:
     return options.format == "conll"
   lines = text.split("\n", 5000)[:5000]
-  if _delimiter(lines)[1] > 0.6:
+  if has_tags(text):
     first = [plain(cell) for cell in re.split("[\t,;]", lines[0])]
     return not ({*map(plain, _TAGS)} & {*first} and {"tokens", "words", "text", "texta"} & {*first})
   has_sentences = "\n\n" in text.strip()

@@ -161,7 +161,7 @@ def _is_on(value: Any) -> bool:
   return label_name(value, "") in ("1", "true")
 
 
-def _as_list(value: Any, separator: str) -> list[Any]:
+def as_list(value: Any, separator: str) -> list[Any]:
   if isinstance(value, str) and value.strip().startswith("["):
     try:
       return list(ast.literal_eval(value.strip()))  # As pandas writes a list into a cell.
@@ -199,13 +199,13 @@ def read_label_sets(table: Table, options: Options) -> list[Texts]:
       record.need(key)
   cells = "".join(value for value in table.column(key) if isinstance(value, str))
   separator = next((mark for mark in "|;" if mark in cells), ",")
-  lists = [_as_list(value, separator) for value in table.column(key)]
+  lists = [as_list(value, separator) for value in table.column(key)]
   are_flags = len({len(items) for items in lists}) == 1 < len(lists[0]) and all(
     _is_flag(item) for items in lists for item in items
   )
 
   def names(record: Record) -> tuple[str, ...]:
-    items = _as_list(record.find(key), separator)
+    items = as_list(record.find(key), separator)
     if are_flags:
       return tuple(str(number) for number, item in enumerate(items) if _is_on(item))
     return tuple(sorted({label_name(item, record.place) for item in items}))

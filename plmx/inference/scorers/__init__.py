@@ -14,6 +14,7 @@ from plmx.data.task_files.records import Options
 from plmx.errors import Error
 from plmx.inference.model import Model
 from plmx.inference.predict import Predictor
+from plmx.interop import graph_run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,8 @@ class Request:
 
 
 def evaluate(task: str | None, request: Request) -> dict[str, Any]:
-  task_or_own = task or request.load().head.task
+  is_graph = graph_run.is_graph_run(request.source)  # It has no encoder to load.
+  task_or_own = task or ("transe" if is_graph else request.load().head.task)
   if task_or_own in [found.name for found in pkgutil.iter_modules(__path__)]:
     return importlib.import_module(f"{__name__}.{task_or_own}").evaluate(request)
   predictor = Predictor(request.load(), task, request.changes)

@@ -163,6 +163,7 @@ FAMILIES = (
       "model_type" not in theirs
       and "intermediate_size" in theirs
       and not theirs.get("use_relative_position")
+      and not theirs.get("layer_types")
     ),
     constants=CONSTANTS,
   ),

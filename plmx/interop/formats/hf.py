@@ -45,6 +45,11 @@ def _family(model: SavedModel) -> Family:
       f"{model.source} has an attention function of its own, which transformers would leave out. "
       f"{_OTHER_FORMATS}"
     )
+  if model.config.entities:
+    raise Error(
+      f"{model.source} has an entity stream, for which transformers has no model (its ERNIE is "
+      f"Baidu's). {_OTHER_FORMATS}"
+    )
   for family in families():
     if family.holds(model.config, model.tokenizer):
       return family

@@ -11,7 +11,7 @@ import numpy as np
 from plmx import files
 from plmx.errors import Error
 from plmx.interop import native, outputs
-from plmx.interop.inputs import Inputs
+from plmx.interop.inputs import Inputs, example_inputs
 from plmx.interop.saved import SavedModel
 
 try:
@@ -21,7 +21,7 @@ except ImportError as error:
   raise Error(f"An ONNX export needs {error.name}. Run: pip install 'plmx[onnx]'") from None
 
 from plmx.interop.onnx_graph.builder import Unsupported
-from plmx.interop.onnx_graph.lengths import to_onnx
+from plmx.interop.onnx_graph.lengths import outer_type, to_onnx
 
 _MOST_BYTES_INSIDE = 2**31 - 2**27  # A protocol buffer ends at 2 GiB, and the graph needs some.
 _USE = """```sh
@@ -32,14 +32,19 @@ python run.py "A text." "Another text."
 `model.onnx` takes `input_ids`, `attention_mask` and `token_type_ids`, each int64 of shape [batch,
 length], for any batch and **any length up to {max_length}**. It gives {outputs}. `model.json` has
 the labels."""
+_ENTITIES = """
+
+It also takes `entity_mask`, which is 1 on the first token of each mention, and the float32
+`entity_vectors` [batch, length, width] of those tokens. Line n of `entities/ids.txt` names row n of
+`entities/vectors.npy`. For run.py, write a mention as `[[Q90|Paris]]`."""
 
 
 def _output_names(model: SavedModel) -> list[str]:
   """In the model's order, the head's first. JAX would sort them."""
   names: list[str] = []
-  row: Any = np.ones((1, 2), np.int32)
+  inputs: Any = {name: x.repeat(2, axis=1) for name, x in example_inputs(model.config).items()}
   jax.eval_shape(
-    lambda params: names.extend(outputs.all_outputs(model, params, Inputs(row, row, row))),
+    lambda params: names.extend(outputs.all_outputs(model, params, Inputs(**inputs))),
     model.params,
   )
   return names
@@ -48,7 +53,7 @@ def _output_names(model: SavedModel) -> list[str]:
 def write(model: SavedModel, folder: Path, max_length: int) -> str:
   function, names = functools.partial(outputs.all_outputs, model), _output_names(model)
   try:
-    graph = to_onnx(function, model.params, max_length, names)
+    graph = to_onnx(function, model.params, example_inputs(model.config), max_length, names)
   except Unsupported as error:
     raise Error(
       f"{model.source} cannot be written as ONNX, because its code uses {error}. Export it as "
@@ -59,7 +64,8 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   description = native.describe(model.stored_settings, model.head, model.pooling)
   files.write_json(folder / native.DESCRIPTION, description | {"max_length": max_length})
   shutil.copyfile(Path(__file__).parents[1] / "onnx_script.py", folder / "run.py")
-  return _USE.format(max_length=max_length, outputs=", ".join(f"`{name}`" for name in names))
+  use = _USE.format(max_length=max_length, outputs=", ".join(f"`{name}`" for name in names))
+  return use + _ENTITIES * bool(model.config.entities)
 
 
 def reload(model: SavedModel, folder: Path) -> outputs.Computed:
@@ -67,7 +73,8 @@ def reload(model: SavedModel, folder: Path) -> outputs.Computed:
   names = [output.name for output in session.get_outputs()]
 
   def run(inputs: Inputs) -> Any:
-    feed = {name: np.asarray(x, np.int64) for name, x in inputs._asdict().items()}
+    given = {name: np.asarray(x) for name, x in inputs._asdict().items() if x is not None}
+    feed = {name: x.astype(outer_type(x)) for name, x in given.items()}
     return dict(zip(names, session.run(names, feed), strict=True))
 
   return run

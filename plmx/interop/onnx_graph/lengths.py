@@ -15,16 +15,23 @@ from plmx.interop.onnx_graph.builder import OPSET, Builder, Unsupported, element
 from plmx.interop.onnx_graph.primitives import convert
 
 Function = Callable[[Any, Inputs], Mapping[str, Any]]  # Of the parameters and a batch.
+Examples = Mapping[str, np.ndarray]  # One token of each input, in the order of `Inputs`.
 _SHORTEST = 32
 _IR_VERSION = 8  # That of the opset. The library's own is newer than many runtimes.
 
 
+def outer_type(example: np.ndarray) -> Any:
+  """Whole numbers come in as int64, as tokenizers give them."""
+  return np.int64 if example.dtype.kind == "i" else np.float32
+
+
 class _Conversion:
-  def __init__(self, function: Function, params: Any) -> None:
+  def __init__(self, function: Function, params: Any, examples: Examples) -> None:
+    self._examples = examples
     self.weights, self._function = flatten_dict(params, sep="/"), function
     self.g = g = Builder()
     self._rows, self.free_length = jax.export.symbolic_shape("B, L")
-    self.inputs = [g.cast(name, np.int32) for name in Inputs._fields]
+    self.inputs = [g.cast(name, x.dtype) for name, x in examples.items()]
     g.sizes = {n: g.op("Shape", "input_ids", start=i, end=i + 1) for i, n in enumerate("BL")}
     # The axes that follow the length are those that differ between two lengths.
     short, long = (self._trace(length)[1] for length in (5, 7))
@@ -36,11 +43,14 @@ class _Conversion:
   def _trace(self, length: Any) -> tuple[Any, dict[str, Any]]:
     def one_row(weights: list, row: Inputs) -> dict[str, Any]:
       params = unflatten_dict(dict(zip(self.weights, weights, strict=True)), sep="/")
-      outputs = self._function(params, Inputs(*(x[None] for x in row)))
+      outputs = self._function(params, jax.tree.map(lambda x: x[None], row))
       return {name: x[0] for name, x in outputs.items()}
 
     # Mapped over the rows, so that the model's code only ever meets a batch of a known size.
-    batch: Any = [jax.ShapeDtypeStruct((self._rows, length), np.int32)] * len(Inputs._fields)
+    batch: Any = [
+      jax.ShapeDtypeStruct((self._rows, length, *x.shape[2:]), x.dtype)
+      for x in self._examples.values()
+    ]
     trace = jax.make_jaxpr(jax.vmap(one_row, in_axes=(None, 0)), return_shape=True)
     return trace(list(self.weights.values()), Inputs(*batch))
 
@@ -51,9 +61,12 @@ class _Conversion:
   def padded_to(self, length: int) -> list[str]:
     """Pads with masked zeros, and cuts them off again. A longer input fails on a negative size."""
     g = self.g
-    room = g.op("Concat", g.sizes["B"], g.op("Sub", g.size(length), g.sizes["L"]), axis=0)
-    zeros = g.op("ConstantOfShape", room, value=numpy_helper.from_array(np.zeros(1, np.int32)))
-    outputs = self.at(length, [g.op("Concat", x, zeros, axis=1) for x in self.inputs])
+    room, padded = g.op("Sub", g.size(length), g.sizes["L"]), []
+    for name, x in zip(self.inputs, self._examples.values(), strict=True):
+      shape = g.op("Concat", g.sizes["B"], room, *map(g.size, x.shape[2:]), axis=0)
+      zeros = g.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.zeros(1, x.dtype)))
+      padded.append(g.op("Concat", name, zeros, axis=1))
+    outputs = self.at(length, padded)
     return [
       g.slice(x, {n: (0, "L", 1) for n, size in enumerate(shape) if size == "length"})
       for x, shape in zip(outputs, self.shapes.values(), strict=True)
@@ -79,9 +92,11 @@ class _Conversion:
     return helper.make_graph(self.g.take_nodes(names, first), f"to_{names[0]}", [], outputs)
 
 
-def to_onnx(function: Function, params: Any, longest: int, order: list[str]) -> onnx.ModelProto:
+def to_onnx(
+  function: Function, params: Any, examples: Examples, longest: int, order: list[str]
+) -> onnx.ModelProto:
   """`function` gives float32 arrays, which become the outputs in this `order`."""
-  conversion = _Conversion(function, params)
+  conversion = _Conversion(function, params, examples)
   g = conversion.g
   try:
     results = conversion.at(conversion.free_length, conversion.inputs)
@@ -94,7 +109,10 @@ def to_onnx(function: Function, params: Any, longest: int, order: list[str]) -> 
   graph = helper.make_graph(
     nodes,
     "encoder",
-    [describe(name, element_type(np.int64), ["batch", "length"]) for name in Inputs._fields],
+    [
+      describe(name, element_type(outer_type(x)), ["batch", "length", *x.shape[2:]])
+      for name, x in examples.items()
+    ],
     [describe(name, element_type(np.float32), conversion.shapes[name]) for name in order],
   )
   model = helper.make_model(

@@ -10,7 +10,9 @@ from plmx.models.task_heads import HeadedModel, Outputs, RowKeys
 
 
 class Model(HeadedModel):
-  """The option `summary_dropout` gives the form of RoBERTa, which drops out twice."""
+  """With the option `summary_dropout` it drops out twice, as RoBERTa does. With `unbiased` the
+  last bias is unused, and stays 0.
+  """
 
   def setup(self) -> None:
     super().setup()
@@ -28,4 +30,6 @@ class Model(HeadedModel):
     if self.head.options.get("summary_dropout"):
       summary = self.drop(summary, row_keys, 0)
     pooled = self.drop(jnp.tanh(self.pooler(summary).total()), row_keys, 1)
-    return {"logits": self.classifier(pooled[:, 0]).total().astype(jnp.float32)}
+    product = self.classifier(pooled[:, 0])
+    logits = product.unbiased if self.head.options.get("unbiased") else product.total()
+    return {"logits": logits.astype(jnp.float32)}

@@ -68,6 +68,11 @@ class Kind(abc.ABC):
   def new_head(cls, config: Any, examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
     """For these training examples. The `carried` options are added to it."""
 
+  @classmethod
+  def extended(cls, config: Any, tokenizer: Tokenizer) -> Tokenizer:
+    """With any tokens that the kind's rows need."""
+    return tokenizer
+
   def prepare(self, config: Any, examples: list[Any], training: bool) -> list[Any]:
     """Changes one split of a run before it is encoded."""
     return examples

@@ -73,3 +73,28 @@ def choices() -> Records:
     }
     for text, topics in _lines()
   ]
+
+
+def _places(text: str) -> list[re.Match]:
+  return [word for word in _WORD.finditer(text) if word[0].isalpha()]
+
+
+def typed_mentions() -> Records:
+  """Whether a line's last word is long, and whether it is a topic."""
+  lasts = [(text, _places(text)[-1]) for text, _ in _lines()]
+  return [
+    {"text": text, "start": word.start(), "end": word.end()}
+    | {"labels": ["long"] * (len(word[0]) > 6) + ["topic"] * (word[0] in _TOPICS)}
+    for text, word in lasts
+  ]
+
+
+def relations() -> Records:
+  """Whether a line's middle word comes before or after its first topic."""
+  records = []
+  for text, topics in _lines():
+    words = _places(text)
+    ends = words[len(words) // 2], next(word for word in words if word[0] == topics[0])
+    label = "before" if ends[0].start() < ends[1].start() else "after"
+    records.append({"text": text, "ents": [[end[0], *end.span()] for end in ends], "label": label})
+  return records

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from plmx import log
 from plmx.data.task_files import splits, tables
 from plmx.data.task_files.records import NoLabels, Options
+from plmx.data_pipelines import sample
 from plmx.errors import Error
 from plmx.tasks.finetuning.kind import Kind
 
-_RULE = "=" * 79
 _OPTIONS = ("format", "encoding", "header", "text_columns", "label_column")
 
 
@@ -21,10 +21,10 @@ class Splits(NamedTuple):
 
 
 def _read_sample(kind: type[Kind]) -> list[Any]:
-  log.info(
-    f"{_RULE}\nUSING THE BUILT-IN SAMPLE: a toy task made by rule from Python's docstrings.\n"
-    "It shows that plmx runs; its scores say nothing about a model or about this recipe.\n"
-    f"For your own task, add --config.data.path=FILE\n{_RULE}"
+  sample.announce(
+    "a toy task made by rule from Python's docstrings.",
+    "It shows that plmx runs; its scores say nothing about a model or about this recipe.",
+    "For your own task, add --config.data.path=FILE",
   )
   return kind.examples(tables.table_of(kind.sample(), "The built-in sample"), Options())
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from plmx import log
 from plmx.config.flat import to_plain
 from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
+from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files.labels import listed
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
@@ -62,11 +63,14 @@ class FineTuning(TextTask):
       )
 
     splits = load_splits(kind, data)
-    tokenizer = self.given_tokenizer or self._new_tokenizer(splits.train)
+    plain = self.given_tokenizer or self._new_tokenizer(splits.train)
+    tokenizer = kind.extended(config, plain)
+    if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
+      config.model.vocab_size = tokenizer.vocab_size
     self.kind = kind(tokenizer, self._new_head(kind, splits.whole, tokenizer))
-    self._train = self._encode(splits.train, training=True)
-    self._dev = self._scored = self._encode(splits.dev)
-    self._test = self._encode(splits.test) if splits.test else None
+    self._train = self._encode(splits.train, "the training examples", training=True)
+    self._dev = self._scored = self._encode(splits.dev, "the dev examples")
+    self._test = self._encode(splits.test, "the test examples") if splits.test else None
     layout = self._train.rows.layout
     if self.start is None:
       types = 1 + max(slot.type_id for slot in layout.slots)
@@ -107,9 +111,9 @@ class FineTuning(TextTask):
     options = {**carried, **head.options, TRAINED_HERE: True}
     return dataclasses.replace(head, labels=labels, options=options)
 
-  def _encode(self, examples: list[Any], training: bool = False) -> Encoded:
+  def _encode(self, examples: list[Any], name: str, training: bool = False) -> Encoded:
     examples = self.kind.prepare(self.config, examples, training)
-    return Encoded(examples, self.kind.encode(examples))
+    return Encoded(examples, with_entities(self.kind.encode(examples), self.knowledge, name))
 
   @property
   def head(self) -> Head:
@@ -164,7 +168,12 @@ class FineTuning(TextTask):
     for n in np.flatnonzero(batch["is_real"]):
       row = {name: values[n] for name, values in batch.items()}
       sequences = zip(np.atleast_2d(row["ids"]), np.atleast_2d(row["segment_ids"]), strict=True)
-      texts = [" ".join(self.tokenizer.pieces(ids[real > 0])) for ids, real in sequences]
+      pieces = [self.tokenizer.pieces(ids[real > 0]) for ids, real in sequences]
+      if "entities" in row:
+        slots = map(np.atleast_2d, (row["entities"], row["entity_positions"]))
+        for sequence in zip(pieces, *slots, strict=True):
+          self.name_entities(*sequence)
+      texts = list(map(" ".join, pieces))
       described.append(
         {"text": texts if row["ids"].ndim > 1 else texts[0], **self.kind.target(row)}
       )

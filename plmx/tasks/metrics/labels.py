@@ -62,3 +62,25 @@ def score_metrics(gold: Float[np.ndarray, "N"], found: Float[np.ndarray, "N"]) -
     "spearman": float(scipy.stats.spearmanr(gold, found)[0]) if varies else math.nan,
     "mse": float(np.mean((gold - found) ** 2)),
   }
+
+
+def macro_precision_and_recall(
+  gold: Int[np.ndarray, "N"], found: Int[np.ndarray, "N"]
+) -> dict[str, float]:
+  """Over the classes that are predicted or gold at least once."""
+  classes = np.union1d(gold, found)[:, None]
+  hits = ((gold == classes) & (found == classes)).sum(1)
+  return {
+    f"macro_{name}": float(np.mean(hits / np.maximum((ids == classes).sum(1), 1)))
+    for name, ids in {"precision": found, "recall": gold}.items()
+  }
+
+
+def loose_macro(gold: Bool[np.ndarray, "N C"], found: Bool[np.ndarray, "N C"]) -> dict[str, float]:
+  """Ling and Weld's: each example's precision and recall are averaged, and give one F1."""
+  precision, recall = (
+    float(np.mean((gold & found).sum(1) / np.maximum(sets.sum(1), 1))) for sets in (found, gold)
+  )
+  scores = {"f1": _ratio(2 * precision * recall, precision + recall)}
+  scores |= {"precision": precision, "recall": recall}
+  return {f"loose_macro_{name}": value for name, value in scores.items()}

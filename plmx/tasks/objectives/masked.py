@@ -15,13 +15,20 @@ from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import Corpora
 from plmx.tasks.link_graphs import link_options
 from plmx.tasks.objectives.common import fit_batch_to_sample, score_words
+from plmx.tasks.objectives.entities import EntityDenoising
 from plmx.tasks.text import TextTask, tokens_of
+
+
+def _inputs(batch: Batch, keys: Any) -> tuple:
+  positions = batch["target_positions"], batch["class_positions"]
+  return tokens_of(batch), *positions, keys, batch.get("mention_positions")
 
 
 class MaskedLM(TextTask):
   def __init__(self, config: Any) -> None:
     super().__init__(config)
     data = config.data
+    self.entities = self.knowledge and EntityDenoising(config, self.knowledge)
     self.recipe = Recipe(
       seq_len=data.seq_len,
       pairs=plugins.load("data.pairs", data.pairs, "plmx.data.pairs", "Pairs"),
@@ -30,6 +37,7 @@ class MaskedLM(TextTask):
       max_predictions=data.max_predictions,
       short_rate=data.short_rate,
       links=link_options(data),
+      annotator=self.entities,
     )
     self.corpora = Corpora(config, self.given_tokenizer)
     self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed)
@@ -37,6 +45,8 @@ class MaskedLM(TextTask):
     self.train_rows = self._sampler.rows_per_epoch
     self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
     fit_batch_to_sample(config, self.train_rows)
+    if self.entities:
+      self.entities.start(self._sampler, self._eval_sampler, self.eval_rows)
     encoder = self.encoder_config
     head = (
       self.recipe.num_predictions * encoder.hidden_size * (encoder.hidden_size + encoder.vocab_size)
@@ -53,18 +63,26 @@ class MaskedLM(TextTask):
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     batch = self.batch(0, np.arange(1))
-    inputs = tokens_of(batch), batch["target_positions"], batch["class_positions"]
-    return Parameters(self.module.init(key, *inputs)["params"])
+    return Parameters(self.module.init(key, *_inputs(batch, None))["params"])
 
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
+    if self.entities:
+      return self.entities.batch(step, rows)
     return self._sampler.rows(step * self.config.batch_size + rows)
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
-    return self._eval_sampler.rows(rows)
+    return self.entities.eval_batch(rows) if self.entities else self._eval_sampler.rows(rows)
+
+  def shared(self, step: int) -> Tree:
+    return self.entities and self.entities.shared(step)
+
+  def eval_shared(self) -> Tree:
+    return self.entities and self.entities.shared(None)
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
     words = dict.fromkeys(("mlm_loss", "mlm_accuracy"), batch["is_target"].sum(1))
-    return words | {f"pair_recall_{name}": rows for name, rows in self._classes(batch).items()}
+    pairs = {f"pair_recall_{name}": rows for name, rows in self._classes(batch).items()}
+    return words | pairs | (self.entities.weights(batch) if self.entities else {})
 
   def _classes(self, batch: Batch) -> dict[str, Any]:
     """Which rows belong to each class of pair."""
@@ -72,13 +90,8 @@ class MaskedLM(TextTask):
     return {name: batch["pair_labels"] == label for label, name in enumerate(names)}
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
-    result: Any = self.module.apply(
-      {"params": params},
-      tokens_of(batch),
-      batch["target_positions"],
-      batch["class_positions"],
-      batch["keys"] if context.training else None,
-    )
+    keys = batch["keys"] if context.training else None
+    result: Any = self.module.apply({"params": params}, *_inputs(batch, keys))
     loss, right = score_words(
       result.word_logits, batch["targets"], batch["is_target"], self.tokenizer.vocab_size
     )
@@ -90,6 +103,9 @@ class MaskedLM(TextTask):
       metrics["pair_accuracy"] = is_right = logits.argmax(-1) == labels
       for name, rows in self._classes(batch).items():
         metrics |= {f"pair_share_{name}": rows, f"pair_recall_{name}": rows & is_right}
+    if self.entities:
+      more = self.entities.score(result.entity_points, batch, context.shared)
+      losses, metrics = losses | dict(more.losses), metrics | dict(more.metrics)
     return Output(losses, metrics)
 
   def fingerprints(self) -> Mapping[str, str]:
@@ -103,6 +119,8 @@ class MaskedLM(TextTask):
       targets = self.tokenizer.pieces(batch["targets"][row][is_target])
       for position, target in zip(positions, targets, strict=True):
         pieces[position] = f"⟦{pieces[position]}→{target}⟧"
+      if self.entities:
+        self.entities.describe(pieces, {name: values[row] for name, values in batch.items()})
       pair = {"pair": names[batch["pair_labels"][row]]} if names else {}
       pair["documents"] = self.corpora.names_of(batch["corpus"][row], batch["documents"][row])
       described.append(

@@ -1,0 +1,103 @@
+"""A knowledge graph's triples, from TSV files or OpenKE's."""
+
+import array
+import collections
+import dataclasses
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from plmx.data.knowledge.rows import read_numbering, read_rows
+from plmx.errors import Error
+from plmx.files import PathLike
+
+Triples = Int[np.ndarray, "N 3"]  # The numbers of head, relation and tail.
+Named = tuple[str, Sequence[str]]  # A triple's place, and its three names.
+
+_SPLITS = {"train": "train(ing)?", "valid": "valid(ation)?|val|dev", "test": "test"}
+_HEADERS = (
+  *("head", "relation", "tail", "subject", "predicate", "object"),
+  *("source", "target", "headentity", "tailentity", "h", "r", "t", "s", "p", "o"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+  entities: Sequence[str]
+  relations: Sequence[str]
+  splits: Mapping[str, Triples]
+
+  @property
+  def known(self) -> Triples:
+    return np.concatenate(list(self.splits.values()))
+
+  @property
+  def fingerprint(self) -> str:
+    digest = hashlib.sha256("\n".join([*self.entities, *self.relations]).encode())
+    for name, triples in sorted(self.splits.items()):
+      digest.update(name.encode() + triples.astype(np.int32).tobytes())
+    return digest.hexdigest()
+
+
+def file_called(folder: Path, pattern: str) -> Path | None:
+  """The one file whose name, before its endings, is `pattern`."""
+  names = re.compile(rf"({pattern})(\..*)?", re.IGNORECASE)
+  found = sorted(path for path in folder.iterdir() if path.is_file() and names.fullmatch(path.name))
+  if len(found) > 1:
+    raise Error(f"{folder} has both {found[0].name} and {found[1].name}. Move one away.")
+  return found[0] if found else None
+
+
+def find_files(path: PathLike) -> dict[str, Path]:
+  """A folder's files by split. One file is the training file."""
+  path = Path(path).expanduser()
+  if not path.is_dir():
+    return {"train": path}
+  found = {split: file_called(path, f"({words})(2id)?") for split, words in _SPLITS.items()}
+  if not found["train"]:
+    raise Error(f"{path} has no train.txt or train2id.txt. Give the folder of a graph's triples.")
+  return {split: file for split, file in found.items() if file}
+
+
+def _read_openke(path: Path) -> Iterator[Named]:
+  lists = []
+  for name in ("entity2id", "relation2id"):
+    if not (file := file_called(path.parent, name)):
+      raise Error(f"{path} holds numbers, but there is no {name}.txt beside it. Copy that too.")
+    lists.append(read_numbering(file))
+  entities, relations = lists
+  for line, cells in read_rows(path, ("head", "tail", "relation")):
+    head, tail, relation = (int(cell) if cell.isdecimal() else -1 for cell in cells)
+    if not (min(head, tail, relation) >= 0 and max(head, tail) < len(entities)) or (
+      relation >= len(relations)
+    ):
+      raise Error(
+        f"{path}, line {line}: {' '.join(cells)} is not the numbers of a head, a tail and a "
+        f"relation, of which there are {len(entities):,} and {len(relations):,}. Mend it."
+      )
+    yield f"{path}, line {line}", (entities[head], relations[relation], entities[tail])
+
+
+def read_triples(path: PathLike) -> Iterator[Named]:
+  if re.match(r"[^.]*2id(\.|$)", Path(path).name):
+    return _read_openke(Path(path))
+  rows = read_rows(path, ("head", "relation", "tail"), _HEADERS)
+  return ((f"{path}, line {line}", cells) for line, cells in rows)
+
+
+def build_graph(splits: Mapping[str, Iterable[Named]]) -> Graph:
+  """Names are numbered as they first appear."""
+  entities: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+  relations: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+  numbered = {}
+  for split, triples in splits.items():
+    numbers = array.array("i")
+    for _, (head, relation, tail) in triples:
+      numbers.extend((entities[head], relations[relation], entities[tail]))
+    numbered[split] = np.array(numbers, np.int32).reshape(-1, 3)
+  return Graph(list(entities), list(relations), numbered)

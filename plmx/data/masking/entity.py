@@ -1,0 +1,21 @@
+"""The tokens of a mention are chosen together, and elsewhere those of a word."""
+
+import numpy as np
+from jaxtyping import Bool
+
+from plmx.data.masking import Candidates, choose_units
+from plmx.data.random import RowRandom
+from plmx.errors import Error
+
+
+def choose(candidates: Candidates, random: RowRandom) -> Bool[np.ndarray, "B L"]:
+  corpus, sources = candidates.corpus, candidates.sources
+  if not len(corpus.mention_starts):
+    raise Error(
+      f"data.masking is entity, but {corpus.name} has no mentions. Add them with `plmx link`, or "
+      "set data.masking=whole_word."
+    )
+  earlier = np.searchsorted(corpus.mention_starts, sources) - 1
+  continues = (earlier >= 0) & (sources < corpus.mention_stops[earlier])
+  continues &= np.roll(sources, 1, axis=1) == sources - 1
+  return choose_units(candidates, candidates.word_starts & ~continues, random)

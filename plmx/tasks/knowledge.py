@@ -1,0 +1,102 @@
+"""From the `data.entity_*` settings and `init_from` to what a run knows of entities."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import plmx
+from plmx import log
+from plmx.config.loading import get_config
+from plmx.data.knowledge import vectors
+from plmx.data.knowledge.linker import Dictionary
+from plmx.data.knowledge.store import Knowledge
+from plmx.data.knowledge.vectors import EntityVectors
+from plmx.errors import Error
+from plmx.interop import graph_run
+from plmx.interop.saved import SavedModel
+from plmx.tasks.base import Context, Tree
+
+_SOURCES = ("entity_vectors", "entity_titles", "entity_linker")
+_SAMPLE_STEPS = 200
+
+
+def _write_sample_vectors(width: int, folder: Path) -> None:
+  """A few seconds of TransE, so that an experiment with entities runs with no data at all."""
+  from plmx.tasks.transe import GraphTask
+
+  config = get_config("transe")
+  config.model.width, config.batch_size = width, 256
+  task, optimizer = GraphTask(config), optax.adam(config.optimizer.learning_rate)
+
+  @jax.jit
+  def step(params: Tree, state: Tree, batch: Tree, shared: Tree) -> tuple[Tree, Tree]:
+    context = Context(True, None, shared, None)
+    gradients = jax.grad(lambda p: task.forward(p, batch, context).losses["loss"].mean())(params)
+    updates, state = optimizer.update(gradients, state)
+    return optax.apply_updates(params, updates), state
+
+  params, rows = task.init(jax.random.key(0)).trainable, np.arange(config.batch_size)
+  state = optimizer.init(params)
+  for n in range(_SAMPLE_STEPS):
+    params, state = step(params, state, task.batch(n, rows), task.shared(n))
+  graph_run.write_unit_vectors(folder, task.graph, np.asarray(params["entities"]))
+
+
+def _check_same(given: EntityVectors, trained: EntityVectors) -> None:
+  if given.fingerprint != trained.fingerprint:
+    same_ids = given.manifest["ids_sha256"] == trained.manifest["ids_sha256"]
+    what = "other values for the same entities" if same_ids else "another list of entities"
+    raise Error(
+      f"data.entity_vectors is {given.source}, which has {what} than the table that "
+      f"{trained.source} was trained with ({len(given.array):,} and {len(trained.array):,} "
+      "entities). Unset data.entity_vectors: the model brings its own."
+    )
+
+
+def _vectors(config: Any, brought: Knowledge | None) -> EntityVectors:
+  if source := config.data.entity_vectors:
+    table = graph_run.open_vectors(source)
+    if brought:
+      _check_same(table, brought.vectors)
+    return table
+  if brought:
+    return brought.vectors
+  if config.data.path is not None:
+    raise Error(
+      "The model has an entity stream, but no entity vectors. Set data.entity_vectors to a run of "
+      "experiments/transe.py, or set data.use_entities=False."
+    )
+  width = config.model.entities.width
+  write = functools.partial(_write_sample_vectors, width)
+  return vectors.cached((sys.version, plmx.__version__, width), "the built-in sample", write)
+
+
+def open_knowledge(config: Any, start: SavedModel | None) -> Knowledge | None:
+  """None if the model gets no entities. Fills in `model.entities.width`."""
+  data, stream = config.data, config.model.entities
+  if stream.layout == "off" or not data.use_entities:
+    if unused := [f"data.{name}" for name in _SOURCES if data[name]]:
+      why = "model.entities.layout is off" if data.use_entities else "data.use_entities is False"
+      log.warn(f"{', '.join(unused)} has no effect, because {why}.")
+    return None
+  brought = start.knowledge if start else None
+  table = _vectors(config, brought)
+  if start and start.config.entities and table.width != stream.width:
+    raise Error(
+      f"The vectors of {table.source} have {table.width} numbers, but {start.source} takes "
+      f"{stream.width}. Set data.entity_vectors to the table that it was trained with."
+    )
+  stream.width = table.width
+  titles, dictionary = (brought.titles, brought.dictionary) if brought else (None, None)
+  if data.entity_titles:
+    titles = Path(data.entity_titles).expanduser()
+  elif data.entity_vectors:
+    titles = titles or graph_run.titles_beside(data.entity_vectors)
+  if data.entity_linker:
+    dictionary = Dictionary(Path(data.entity_linker).expanduser())
+  return Knowledge(table, titles, dictionary, data.entity_threshold)

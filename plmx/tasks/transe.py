@@ -1,0 +1,119 @@
+"""Entity vectors from a knowledge graph's triples."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from plmx import log
+from plmx.config.flat import to_plain
+from plmx.data.knowledge.answers import Answers, Ranking
+from plmx.data.random import RowRandom, shuffled
+from plmx.interop import graph_run
+from plmx.kernels.attention import NEVER
+from plmx.models.transe import TransE
+from plmx.tasks.base import Batch, Context, Output, Parameters, Task, Tree
+from plmx.tasks.graphs import load_graph
+
+
+class GraphTask(Task):
+  best_by = "mrr"
+
+  def __init__(self, config: Any) -> None:
+    super().__init__(config)
+    if config.model.dtype not in ("auto", "float32"):
+      log.info("TransE's distances need float32, so model.dtype is that.")
+    config.model.dtype = "float32"
+    self.model, self.graph = TransE.from_settings(config.model), load_graph(config.data)
+    self._sizes = len(self.graph.entities), len(self.graph.relations)
+    self._train, self._known = self.graph.splits["train"], Answers(self.graph.known, *self._sizes)
+    self._uses_margin = config.task.loss == "margin"
+    if self._uses_margin:
+      self._trained = Answers(self._train, *self._sizes)
+      self._head_odds = self._trained.head_odds()
+    self.train_rows = len(self._train)
+    self._rank("valid")
+
+  def _rank(self, split: str) -> None:
+    self._ranking = Ranking(self.graph.splits[split], self._known, self.config.task.candidates)
+    self.eval_rows = len(self._ranking.triples)
+
+  def init(self, key: PRNGKeyArray) -> Parameters:
+    return Parameters(self.model.init(key, *self._sizes))
+
+  def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
+    config = self.config
+    counters = step * config.batch_size + rows
+    triples = self._train[shuffled(config.seed, counters, len(self._train))]
+    batch = {"triples": triples, "keys": self.keys(step, rows)}
+    if not self._uses_margin:
+      return batch
+    random, odds = RowRandom.of(config.seed, counters), self._head_odds[triples[:, 1:2]]
+    ends = (random.uniform("end", config.task.negatives) < odds).astype(np.int32)
+    return batch | {"ends": ends, "negatives": self._trained.false_ones(triples, ends, random)}
+
+  def shared(self, step: int) -> Tree:
+    if self._uses_margin:
+      return None
+    total = len(self.graph.entities)
+    places = step * total + np.arange(min(self.config.task.negatives, total))
+    return shuffled(self.config.seed + 1, places, total).astype(np.int32)
+
+  def eval_shared(self) -> Tree:
+    return self._ranking.candidates
+
+  def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
+    return self._ranking.batch(rows)
+
+  def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
+    if not context.training:
+      return Output(outputs=self.model.ranks(params, context.shared, batch))
+    points, answers = self.model.questions(params, batch["triples"], batch["keys"])
+    own = self.model.between(points, answers)
+    if self._uses_margin:
+      return Output({"loss": self._margin_loss(params, batch, points, own)})
+    others = self.model.to_each(points, self.model.rows(params["entities"], context.shared))
+    is_answer = batch["triples"][:, ::-2, None] == context.shared
+    rivals = jax.nn.logsumexp(jnp.where(is_answer, NEVER, -others), axis=-1)
+    return Output({"loss": jax.nn.softplus(own + rivals).mean(1)})
+
+  def _margin_loss(
+    self, params: Tree, batch: Batch, points: Float[Array, "B 2 W"], own: Float[Array, "B 2"]
+  ) -> Float[Array, "B"]:
+    is_head = batch["ends"] > 0
+    asked = jnp.where(is_head[..., None], points[:, 1:], points[:, :1])
+    others = self.model.between(asked, self.model.rows(params["entities"], batch["negatives"]))
+    gaps = jnp.where(is_head, own[:, 1:], own[:, :1]) - others
+    return jax.nn.relu(self.config.task.margin + gaps).mean(1)
+
+  def score(self, outputs: Tree) -> Mapping[str, float]:
+    return self._ranking.metrics(outputs)
+
+  def for_test(self) -> "GraphTask | None":
+    if not len(self.graph.splits.get("test", ())):
+      return None
+    task = copy.copy(self)
+    task._rank("test")
+    return task
+
+  def fingerprints(self) -> Mapping[str, str]:
+    return {"data.path": self.graph.fingerprint}
+
+  def save_assets(self, folder: Path) -> None:
+    graph_run.write_graph(folder, self.graph, to_plain(dataclasses.asdict(self.model)))
+
+  def describe(self, batch: Batch) -> list[dict[str, Any]]:
+    entities, relations = self.graph.entities, self.graph.relations
+    return [
+      {"head": entities[head], "relation": relations[relation], "tail": entities[tail]}
+      for head, relation, tail in batch["triples"]
+    ]
+
+
+TASK = GraphTask
