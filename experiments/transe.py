@@ -11,7 +11,8 @@ from plmx.config import defaults, recipes
 
 def _softmax() -> defaults.Config:
   config = defaults.graph()
-  config.batch_size, config.epochs = 1024, 100.0
+  config.batch_size, config.epochs = 1024, 40.0
+  config.model.vector_dropout = 0.1
   config.optimizer.learning_rate = 0.01
   config.optimizer.warmup_fraction = 0.02
   return config

@@ -90,7 +90,8 @@ def _text_rows(path: Path, named: bool) -> Iterator[tuple[str, Float[np.ndarray,
   width = None
   for number, line in enumerate(read_lines(path), 1):
     cells = line.strip().split("\t") if "\t" in line and named else line.split()
-    if not line.strip() or (number == 1 and len(cells) == 2 and "".join(cells).isdecimal()):
+    is_first = named and number == 1
+    if not line.strip() or (is_first and len(cells) == 2 and "".join(cells).isdecimal()):
       continue  # word2vec's first line has the sizes.
     name, values = (cells[0], " ".join(cells[1:]).split()) if named else ("", cells)
     try:
