@@ -4,6 +4,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 
+# glibc otherwise maps and unmaps a step's buffers each time, which can take half of a CPU's time.
+demo test: export MALLOC_ARENA_MAX = 1
+demo test: export MALLOC_MMAP_MAX_ = 0
+demo test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+
 .PHONY: demo test lint docs oracles
 
 demo: $(VENV)/.plmx

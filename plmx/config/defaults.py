@@ -5,7 +5,8 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from plmx.config.keys import data, encoder, entities, start, trainer
+from plmx.config.keys import contrastive as contrastive_keys
+from plmx.config.keys import data, encoder, entities, prompts, start, trainer
 from plmx.config.keys import finetuning as finetuning_keys
 from plmx.config.keys import graph as graph_keys
 from plmx.config.keys import pretraining as pretraining_keys
@@ -18,8 +19,13 @@ SIZES = {
   "base": {"num_layers": 12, "hidden_size": 768, "num_heads": 12, "mlp_size": 3072},
   "large": {"num_layers": 24, "hidden_size": 1024, "num_heads": 16, "mlp_size": 4096},
 }
+_FILE_KEYS = (
+  *("data.test_path", "data.buckets", "data.format", "data.encoding", "data.header"),
+  "data.text_columns",
+)
 _PATHS = ("data.path", "data.eval_path", "data.test_path")
-TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS | entities.SETTINGS
+TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS
+TEXT |= entities.SETTINGS | prompts.SETTINGS
 
 
 def from_settings(settings: Mapping[str, Setting]) -> Config:
@@ -60,6 +66,18 @@ def graph() -> Config:
   paths = {key: (data.SETTINGS | finetuning_keys.SETTINGS)[key] for key in _PATHS}
   config = from_settings(trainer.SETTINGS | paths | graph_keys.SETTINGS)
   config.task.kind = "transe"
+  return config
+
+
+def contrastive() -> Config:
+  """Sentence embeddings from the encoder that `init_from` brings, or else from a new tiny BERT."""
+  files = {key: finetuning_keys.SETTINGS[key] for key in _FILE_KEYS}
+  config = from_settings(TEXT | files | contrastive_keys.SETTINGS)
+  config.task.kind = "contrastive"
+  config.model.encoder = "auto"
+  config.model.update(SIZES["tiny"])
+  config.data.buckets = 1  # With more, a batch's negatives are all of like length.
+  config.data.use_entities = False  # `embed` takes only text.
   return config
 
 

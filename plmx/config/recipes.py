@@ -25,7 +25,20 @@ class Schedule(NamedTuple):
 
 
 def finetuning(kind: str, seq_len: int, schedule: Schedule) -> defaults.Config:
-  config = defaults.finetuning(kind)
+  return _scheduled(defaults.finetuning(kind), seq_len, schedule)
+
+
+def contrastive(encoder: str | None, prompt_length: int, schedule: Schedule) -> defaults.Config:
+  """With what PromCSE's and SimCSE's runs share. A length of 0 is no prompts."""
+  config = _scheduled(defaults.contrastive(), 32, schedule)
+  config.init_from, config.eval_every = encoder, 125
+  config.optimizer.epsilon, config.optimizer.weight_decay = 1e-8, 0.0
+  if prompt_length:
+    config.model.prompts.update(layout="deep", length=prompt_length)
+  return config
+
+
+def _scheduled(config: defaults.Config, seq_len: int, schedule: Schedule) -> defaults.Config:
   config.data.seq_len = seq_len
   config.optimizer.learning_rate, config.batch_size, config.epochs, warmup = schedule
   if warmup < 1:

@@ -13,7 +13,7 @@ from plmx import log
 from plmx.interop.inputs import Inputs
 
 _SHORTEST = 16
-_MANY_ROWS = 500  # Enough to deserve a progress bar.
+_MANY_ROWS = 500  # Enough to deserve a progress bar, and every device.
 _FEW_ROWS_SHARE = 8  # A bucket with few rows gets a batch this many times smaller.
 
 
@@ -49,9 +49,22 @@ def padded(rows: Sequence[Row], shape: tuple[int, int], pad_id: int) -> Inputs:
 
 
 def run_in_buckets(
-  function: Callable[[Inputs], Any], rows: Sequence[Row], pad_id: int, longest: int | None
+  function: Callable[[Any, Inputs], Any],
+  params: Any,
+  rows: Sequence[Row],
+  pad_id: int,
+  longest: int | None,
 ) -> list[Any]:
-  """Each row's part of what `function` returns. An axis of tokens keeps its bucket's padding."""
+  """Each row's part of `function(params, inputs)`. An axis of tokens keeps its bucket's padding.
+
+  Many rows are shared among all local devices.
+  """
+  devices = jax.local_devices() if len(rows) >= _MANY_ROWS else [None]
+  by_row = None
+  if len(devices) > 1:
+    mesh = jax.sharding.Mesh(devices, "rows")
+    whole, by_row = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("rows",)))
+    params = jax.device_put(params, whole)
   buckets = collections.defaultdict(list)
   for number, row in enumerate(rows):
     buckets[bucket_length(len(row.ids), longest)].append(number)
@@ -60,11 +73,13 @@ def run_in_buckets(
   line = bar.add_task("", total=len(rows))
   with contextlib.nullcontext() if bar.disable or len(rows) < _MANY_ROWS else bar:
     for length, numbers in buckets.items():
-      size = batch_size(length, len(numbers))
+      size = batch_size(length, len(numbers) // len(devices)) * len(devices)
       for start in range(0, len(numbers), size):
         chosen = numbers[start : start + size]
         inputs = padded([rows[number] for number in chosen], (size, length), pad_id)
-        leaves, structure = jax.tree.flatten(jax.device_get(function(inputs)))
+        leaves, structure = jax.tree.flatten(
+          jax.device_get(function(params, jax.device_put(inputs, by_row)))
+        )
         for n, number in enumerate(chosen):
           results[number] = jax.tree.unflatten(structure, [leaf[n] for leaf in leaves])
         bar.advance(line, len(chosen))

@@ -1,43 +1,96 @@
-"""`plmx embed`: a text file to an array, a part at a time."""
+"""`plmx embed`: lines, records or a corpus's documents to an array, a part at a time."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plmx import files, log
+from plmx.data.corpus import Corpus, is_corpus
+from plmx.data.embeddings.retrieval import record_text
+from plmx.data.task_files.json_records import looks_like_json
 from plmx.data.text_files import read_lines
 from plmx.errors import Error
-from plmx.inference.model import load, warn_of_cuts
+from plmx.inference.model import Model, load, warn_of_cuts
 
-_LINES_AT_ONCE = 16384  # Enough to fill most batches of every length.
+_TEXTS_AT_ONCE = 16384  # Enough to fill most batches of every length.
+_LONGEST_DOCUMENT = 512  # For an encoder with no limit of its own.
+
+
+def _read_texts(path: Path) -> Iterator[tuple[str | None, str]]:
+  """Each text after its id. In plain text a blank line counts too, so that row n is line n."""
+  is_json = looks_like_json(next(filter(str.strip, read_lines(path)), ""))
+  for number, line in enumerate(read_lines(path), 1):
+    if not is_json:
+      yield None, line
+    elif line.strip():
+      name, text = record_text(line, f"{path}, line {number}")
+      yield f"line {number}" if name is None else name, text
+
+
+def _count_texts(path: Path) -> tuple[int, bool]:
+  """And whether they have ids. A fault in the file shows now, not hours from now."""
+  total, blank, has_ids = 0, 0, False
+  for name, text in _read_texts(path):
+    total, blank, has_ids = total + 1, blank + (not text.strip()), name is not None
+  if blank == total:
+    raise Error(f"{path} has no text. Give a file with one text on each line.")
+  if blank:
+    log.warn(f"{path} has {blank:,} blank line(s) or text(s). Each gets the vector of no words.")
+  return total, has_ids
+
+
+def _documents(corpus: Corpus, model: Model) -> Iterator[tuple[str, Any]]:
+  if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
+    raise Error(
+      f"{corpus.name} was prepared with another vocabulary than that of {model.saved.source}. Give "
+      "its raw text, or prepare it again with the model as --tokenizer."
+    )
+  bounds = itertools.pairwise(corpus.token_bounds)
+  return ((corpus.ids[n], corpus.tokens[start:stop]) for n, (start, stop) in enumerate(bounds))
 
 
 def embed_file(
-  source: files.PathLike, data: Path, output: Path, pooling: str | None, attention: Any = None
+  source: files.PathLike,
+  data: Path,
+  output: Path,
+  pooling: str | None,
+  normalize: bool | None = None,
+  attention: Any = None,
 ) -> dict[str, Any]:
-  """Row n of the array is line n of the file, blank lines included."""
-  total = blank = cut = 0
-  for line in read_lines(data):  # A fault in the file shows now, not hours from now.
-    total, blank = total + 1, blank + (not line.strip())
-  if blank == total:
-    raise Error(f"{data} has no text. Give a file with one text on each line.")
-  if blank:
-    log.warn(f"{data} has {blank:,} blank line(s). Each gets the vector of an empty text.")
-  with files.new_file(output) as draft:
+  """Ids, if the texts have them, go to a file beside the array, one on each line."""
+  corpus, ids_path, cut = (
+    Corpus(data) if is_corpus(data) else None,
+    output.with_suffix(".ids.txt"),
+    0,
+  )
+  total, has_ids = (corpus.num_documents, True) if corpus else _count_texts(data)
+  with contextlib.ExitStack() as stack:
+    array = stack.enter_context(open(stack.enter_context(files.new_file(output)), "wb"))
+    if has_ids:
+      ids = stack.enter_context(open(stack.enter_context(files.new_file(ids_path)), "wb"))
     model = load(source, attention=attention)
-    chosen, lines = model.pooling(pooling), read_lines(data)
-    shape = (total, model.config.hidden_size)
-    vectors = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
-    for start in range(0, total, _LINES_AT_ONCE):
-      texts = list(itertools.islice(lines, _LINES_AT_ONCE))
-      vectors[start : start + _LINES_AT_ONCE], more = model.embed_counting_cuts(texts, chosen)
+    chosen, shape = model.pooling(pooling, normalize), (total, model.config.hidden_size)
+    if corpus and not chosen.max_length:
+      chosen = chosen._replace(max_length=_LONGEST_DOCUMENT)
+    np.lib.format.write_array_header_1_0(
+      array, {"descr": "<f4", "fortran_order": False, "shape": shape}
+    )
+    items = _documents(corpus, model) if corpus else _read_texts(data)
+    while part := list(itertools.islice(items, _TEXTS_AT_ONCE)):
+      names, texts = zip(*part, strict=True)
+      vectors, more = (model.embed_tokens if corpus else model.embed_counting_cuts)(texts, chosen)
+      array.write(vectors.astype("<f4").tobytes())
       cut += more
-    vectors.flush()
+      if has_ids:
+        ids.writelines(f"{' '.join(name.splitlines())}\n".encode() for name in names)
   warn_of_cuts(cut, total, chosen)
   return {
     "output": str(output),
+    **({"ids": str(ids_path)} if has_ids else {}),
     "examples": total,
     "dimensions": shape[1],
     "pooling": chosen.kind,

@@ -12,6 +12,7 @@ import tokenizers
 from jaxtyping import Float
 
 from plmx import files, log
+from plmx.data.layout import Spans
 from plmx.errors import Error
 from plmx.inference import checks
 from plmx.inference.batching import Row, bucket_length, padded, run_in_buckets
@@ -39,7 +40,7 @@ def _mask_logits(module: Any, tokens: Any, _: Any, positions: Any) -> Any:
 @functools.cache
 def _pooled(pooling: Pooling) -> Method:
   return lambda module, tokens, class_positions: pool(
-    pooling, module.states(tokens), tokens.segment_ids, class_positions
+    pooling, module.states(tokens), tokens.segment_ids, class_positions, module.variables["params"]
   )
 
 
@@ -69,8 +70,8 @@ class Model:
     """For each row, the head's outputs or those of `method`, which is compiled once an object."""
     longest = self.config.max_length
     checks.check_length("A row", max((len(row.ids) for row in rows), default=0), longest)
-    function = functools.partial(self._apply, method, self.params)
-    return run_in_buckets(function, rows, self.tokenizer.special("pad"), longest)
+    function = functools.partial(self._apply, method)
+    return run_in_buckets(function, self.params, rows, self.tokenizer.special("pad"), longest)
 
   def tokenize(self, texts: Iterable[str]) -> list[list[int]]:
     """Each text's ids, with the special tokens. Nothing is cut."""
@@ -143,6 +144,8 @@ class Model:
       kind or own.kind, own.normalize if normalize is None else normalize, min(limits, default=None)
     )
     pooling.check()
+    if pooling.kind == "pooler" and "pooler" not in self.params:
+      raise Error(f"{self.saved.source} has no pooler layer. Choose another pooling, such as cls.")
     return pooling
 
   def embed_counting_cuts(
@@ -152,10 +155,25 @@ class Model:
     backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
     if pooling.max_length:
       backend.enable_truncation(pooling.max_length)
-    encodings = backend.encode_batch(texts)
-    vectors = self.run([Row(row.ids, row.type_ids) for row in encodings], _pooled(pooling))
-    cut = sum(bool(row.overflowing) for row in encodings)
-    return np.array(vectors, np.float32).reshape(len(texts), self.config.hidden_size), cut
+    encodings = backend.encode_batch(list(texts))
+    vectors = self._embed_rows([Row(row.ids, row.type_ids) for row in encodings], pooling)
+    return vectors, sum(bool(row.overflowing) for row in encodings)
+
+  def embed_tokens(
+    self, texts: Sequence[np.ndarray], pooling: Pooling
+  ) -> tuple[Float[np.ndarray, "N D"], int]:
+    """The same for texts that are ids already, without special tokens."""
+    layout, rows = self.tokenizer.layout(1), []
+    room = (pooling.max_length or 2**31) - layout.num_special
+    for ids in (text[:room] for text in texts):
+      spans = Spans(np.array([[0]]), np.array([[len(ids)]]))
+      made = layout.assemble(ids, spans, len(ids) + layout.num_special)
+      rows.append(Row(made.ids[0], made.type_ids[0]))
+    return self._embed_rows(rows, pooling), sum(len(text) > room for text in texts)
+
+  def _embed_rows(self, rows: Sequence[Row], pooling: Pooling) -> Float[np.ndarray, "N D"]:
+    vectors = np.array(self.run(rows, _pooled(pooling)), np.float32)
+    return vectors.reshape(len(rows), self.config.hidden_size)
 
   def embed(
     self, texts: Iterable[str], pooling: str | None = None, normalize: bool | None = None

@@ -34,6 +34,7 @@ def model_card(model: SavedModel, use: str) -> str:
     "Vocabulary": f"{model.tokenizer.vocab_size:,} tokens",
     "Longest input": cfg.max_length and f"{cfg.max_length} tokens",
     "Entities": model.knowledge and f"{len(model.knowledge.vectors.array):,}, in entities/",
+    "Prompts": cfg.prompts and f"{cfg.prompts.length}, {cfg.prompts.layout}",
     "Attention": model.custom_attention,
     "Head": head.kind,
     "Task": head.task,

@@ -14,7 +14,7 @@ from plmx.config.validation import check_values
 from plmx.data import hub
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
-from plmx.interop import native, sentence_transformers
+from plmx.interop import native, prompt_files, sentence_transformers
 from plmx.interop.families import Family, HeadTable, Json, Link, families, head_tables
 from plmx.interop.saved import SavedModel
 from plmx.interop.tensor_files import Tensors, read_tensors
@@ -175,6 +175,8 @@ def read(source: str) -> SavedModel:
   encoder = family.encoder(config)
   tensors = _renamed(read_tensors(source), family, encoder)
   _require(encoder, tensors, source)
+  settings |= prompt_files.read_settings(tensors, config, source)
+  config = EncoderConfig.from_settings(settings)
   table = _find_head(family, theirs, tensors, source)
   if table and not table.suits(config):
     log.warn(f"The head of {source} is skipped: its activation is not that of the layers.")
@@ -182,6 +184,7 @@ def read(source: str) -> SavedModel:
 
   has_pooler = all(link.theirs in tensors for link in family.pooler)
   links = [*encoder, *(family.pooler if has_pooler else ()), *(table.links if table else ())]
+  links += prompt_files.links(config, tensors)
   links = list({link.ours: link for link in links}.values())  # A head's own pooler comes last.
   params = {link.ours: _to_ours(link, tensors, source) for link in links}
   used = {link.theirs for link in links} | set(table.tied if table else ())
@@ -191,11 +194,14 @@ def read(source: str) -> SavedModel:
   head, pooling = _head(table, theirs, params, path), sentence_transformers.read_pooling(source)
   if OUR_KEY in theirs:
     _, ours, our_pooling = native.parse(theirs[OUR_KEY], path)
-    pooling = pooling or our_pooling
+    is_ours = not pooling or pooling.kind == sentence_transformers.POOLER_STEPS
+    pooling = our_pooling if is_ours and our_pooling else pooling
     # The model may have been trained further in transformers, which copies keys it does not know.
     same_labels = ours.labels == head.labels or (table and table.default_labels)
     if ours.kind == head.kind and len(ours.labels) == len(head.labels) and same_labels:
       head = dataclasses.replace(head, labels=ours.labels, task=ours.task, options=ours.options)
+  if config.prompts and not pooling and head.task is None:
+    pooling = prompt_files.usual_pooling(tensors, source)
   _check_shapes(links, params, module_for(config, head), source)
   return SavedModel(
     source=source,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from plmx.config.keys.contrastive import POOLINGS
 from plmx.interop.inputs import Inputs, encoder_inputs
 from plmx.interop.saved import SavedModel
 from plmx.models import pooling
@@ -23,8 +24,10 @@ def all_outputs(model: SavedModel, params: Any, inputs: Inputs) -> Any:
     outputs = module.outputs(states[-1], tokens, class_positions, None)
     if model.pooling or model.head.task is None:
       outputs["last_hidden_state"] = states[-1]
-      if how.kind in pooling.KINDS:
-        outputs["embedding"] = pooling.pool(how, states, tokens.segment_ids, class_positions)
+      if how.kind in POOLINGS:
+        outputs["embedding"] = pooling.pool(
+          how, states, tokens.segment_ids, class_positions, params
+        )
     return outputs
 
   arguments = encoder_inputs(inputs, model.config, model.tokenizer)

@@ -3,14 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
+
 from plmx import files
 from plmx.data import hub
 from plmx.errors import Error
+from plmx.interop.tensor_files import Tensors
 from plmx.models.pooling import Pooling
 
 _MODULES, _SETTINGS = "modules.json", "sentence_bert_config.json"
 _FLAGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
-KINDS = tuple(_FLAGS)
+KINDS = (*_FLAGS, "pooler")
+POOLER_STEPS = "cls + Dense"  # What `read_pooling` makes of a pooler that was written here.
 
 
 def _read(source: str, name: str) -> dict[str, Any]:
@@ -54,9 +59,22 @@ def read_pooling(source: str) -> Pooling | None:
   )
 
 
-def write_pooling(folder: Path, pooling: Pooling, width: int, max_length: int) -> None:
+def _write_dense(folder: Path, kernel: np.ndarray, bias: np.ndarray) -> None:
+  tensors = {"linear.weight": np.ascontiguousarray(kernel.T), "linear.bias": np.asarray(bias)}
+  safetensors.numpy.save_file(tensors, files.make_folder(folder) / "model.safetensors")
+  sizes = {"in_features": len(kernel), "out_features": len(bias), "bias": True}
+  tanh = {"activation_function": "torch.nn.modules.activation.Tanh"}
+  files.write_json(folder / "config.json", sizes | tanh)
+
+
+def write_pooling(
+  folder: Path, pooling: Pooling, params: Tensors, width: int, max_length: int
+) -> None:
   """In the older form, which every release reads."""
-  steps = ["Transformer", "Pooling", *["Normalize"] * pooling.normalize]
+  if is_dense := pooling.kind == "pooler":
+    _write_dense(folder / "2_Dense", params["pooler/kernel"], params["pooler/bias"])
+    pooling = pooling._replace(kind="cls")
+  steps = ["Transformer", "Pooling", *["Dense"] * is_dense, *["Normalize"] * pooling.normalize]
   modules = [
     {
       "idx": n,

@@ -40,19 +40,23 @@ def _fits(array: np.ndarray, shape: tuple[int, ...]) -> bool:
 
 
 def transfer(
-  start: SavedModel, shapes: Sequence[Any], head: Head, tokenizer: Tokenizer
+  start: SavedModel,
+  shapes: Sequence[Any],
+  head: Head,
+  tokenizer: Tokenizer,
+  anew: Sequence[str] = (),
 ) -> list[Params]:
   """For each tree of `shapes`, the arrays of `start` with the same name. Logs what became of each.
 
   A smaller array is kept as the first rows of a grown one. The label layer is kept only if its
-  outputs mean the same as before.
+  outputs mean the same as before, and the layers in `anew` never are.
   """
   stored = flatten_dict(start.params, sep="/")
   same_labels = (start.head.kind, start.head.labels) == (head.kind, head.labels)
   offered = {
     name: array
     for name, array in with_new_rows(stored, start.tokenizer, tokenizer).items()
-    if same_labels or not name.startswith(f"{LABEL_LAYER}/")
+    if name.partition("/")[0] not in (*anew, *[LABEL_LAYER] * (not same_labels))
   }
   trees = [flatten_dict(tree or {}, sep="/") for tree in shapes]
   wanted = {name: leaf.shape for tree in trees for name, leaf in tree.items()}

@@ -44,8 +44,16 @@ class EntityConfig:
     return fusing, fusing + 1
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptConfig:
+  """The `model.prompts.*` settings."""
+
+  layout: str
+  length: int
+
+
 # The optional parts of an encoder. Each is a group of settings, whose `layout` may be `off`.
-PARTS = {"entities": EntityConfig}
+PARTS = {"entities": EntityConfig, "prompts": PromptConfig}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +82,7 @@ class EncoderConfig:
   dtype: str = "float32"
   remat: str = "none"
   entities: EntityConfig | None = None
+  prompts: PromptConfig | None = None
 
   @classmethod
   def from_settings(cls, model: Mapping[str, Any]) -> "EncoderConfig":
@@ -132,10 +141,14 @@ class EncoderConfig:
     return Sinusoids(self.relative_clip or None) if self.positions.relative == "sinusoid" else None
 
   @property
+  def prompt_length(self) -> int:
+    return self.prompts.length if self.prompts else 0
+
+  @property
   def max_length(self) -> int | None:
     """The longest input, or None if nothing limits it."""
     has_table = self.positions.absolute == "learned"
-    return self.max_positions - self.position_offset if has_table else None
+    return self.max_positions - self.position_offset - self.prompt_length if has_table else None
 
   @property
   def weight_init(self) -> jax.nn.initializers.Initializer:
@@ -145,9 +158,13 @@ class EncoderConfig:
 
   def check_length(self, seq_len: int) -> None:
     if self.max_length is not None and seq_len > self.max_length:
+      prompts = f" after its {self.prompt_length} prompts (model.prompts.length)" * bool(
+        self.prompts
+      )
       raise Error(
-        f"data.seq_len is {seq_len}, but the position table ends at {self.max_length} tokens. "
-        "Lower data.seq_len, raise model.max_positions, or use model.encoder=nezha, which has none."
+        f"data.seq_len is {seq_len}, but the position table ends at {self.max_length} tokens"
+        f"{prompts}. Lower data.seq_len, raise model.max_positions, or use model.encoder=nezha, "
+        "which has none."
       )
 
   def flops_per_row(self, length: int) -> float:

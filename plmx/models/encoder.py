@@ -12,6 +12,7 @@ from plmx.kernels.positions import sinusoid
 from plmx.models.config import EncoderConfig
 from plmx.models.entity_stream import FusingLayer, new_stream
 from plmx.models.layers import Layer, Norm, TokenKeys, Tokens, derive
+from plmx.models.prompts import Prompts
 from plmx.models.two_stream import TwoStreamStack
 
 
@@ -28,9 +29,15 @@ class Embeddings(nn.Module):
       )
     self.norm = Norm(cfg)
 
-  def __call__(self, tokens: Tokens, keys: TokenKeys) -> Float[Array, "B L D"]:
+  def __call__(
+    self, tokens: Tokens, keys: TokenKeys, first_words: Float[Array, "P D"] | None = None
+  ) -> Float[Array, "B L D"]:
+    """`first_words` take the place of the first tokens' own vectors."""
     cfg = self.config
     x = jnp.asarray(self.words)[tokens.ids]
+    if first_words is not None:
+      first = jnp.broadcast_to(first_words, (len(x), *first_words.shape))
+      x = jnp.concatenate([first, x[:, len(first_words) :]], axis=1)
     # Selects, because a gather's gradient would make every token contend for the same two rows.
     for index, row in enumerate(self.types):
       x += jnp.where(tokens.type_ids[..., None] == index, row, 0)
@@ -38,9 +45,21 @@ class Embeddings(nn.Module):
       x += jnp.asarray(self.positions)[tokens.position_ids + cfg.position_offset]
     elif cfg.positions.absolute == "sinusoid":
       # Scaled as in the original Transformer; the unit-size waves would drown the words otherwise.
-      waves = jnp.asarray(sinusoid(np.arange(x.shape[1]), cfg.hidden_size))
+      waves = jnp.asarray(sinusoid(np.arange(x.shape[1] + cfg.prompt_length), cfg.hidden_size))
       x = x * cfg.hidden_size**0.5 + waves[tokens.position_ids]
     return dropout(self.norm(x), cfg.dropout, keys)
+
+
+def _after_prompts(tokens: Tokens, count: int, added: int) -> Tokens:
+  """Moved on by `count` positions, after `added` new tokens. RoBERTa's padding, at -1, stays."""
+  places = jnp.where(tokens.position_ids < 0, -1, tokens.position_ids + count)
+  if not added:
+    return tokens._replace(position_ids=places)
+  first = jnp.zeros((len(places), added), places.dtype)
+  pairs = zip(
+    (first, first, first + 1, first + jnp.arange(added)), (*tokens[:3], places), strict=True
+  )
+  return Tokens._make([*(jnp.concatenate(pair, axis=1) for pair in pairs), None])
 
 
 class Stack(nn.Module):
@@ -50,7 +69,7 @@ class Stack(nn.Module):
     cfg, count = self.config, self.config.num_layers
     plain, fusing = (nn.remat(b) if cfg.remat == "layers" else b for b in (Layer, FusingLayer))
     self.first_fusing, attending = cfg.entities.first_layers(count) if cfg.entities else (count, 0)
-    self.embeddings = Embeddings(cfg)
+    self.embeddings, self.prompts = Embeddings(cfg), Prompts(cfg) if cfg.prompts else None
     self.layer = [
       plain(cfg) if n < self.first_fusing else fusing(cfg, n >= attending) for n in range(count)
     ]
@@ -58,14 +77,25 @@ class Stack(nn.Module):
   def __call__(
     self, tokens: Tokens, row_keys: UInt32[Array, "B"] | None = None
   ) -> list[Float[Array, "B L D"]]:
-    keys = None if row_keys is None else fold_in(row_keys[:, None], tokens.position_ids)
-    states = [self.embeddings(tokens, derive(keys, 0))]
-    stream = self.config.entities and new_stream(tokens, self.config)
+    cfg, prompts = self.config, self.prompts
+    added = cfg.prompt_length if cfg.prompts and cfg.prompts.layout == "input" else 0
+    stream = new_stream(tokens, cfg) if cfg.entities else None
+    stream = stream and stream._replace(positions=stream.positions + added)
+    tokens = _after_prompts(tokens, cfg.prompt_length, added) if prompts else tokens
+    keys, prompt_keys = (
+      None if row_keys is None else fold_in(row_keys[:, None], places)
+      for places in (tokens.position_ids, jnp.arange(cfg.prompt_length))
+    )
+    words = prompts.words() if prompts and added else None
+    states = [self.embeddings(tokens, derive(keys, 0), words)]
     for n, layer in enumerate(self.layer):
-      inputs = states[-1], tokens.segment_ids, derive(keys, n + 1)
+      prefix = None
+      if prompts and not added:
+        prefix = prompts.prefix(n, len(tokens.ids), derive(prompt_keys, n + 1))
+      inputs = states[-1], tokens.segment_ids, derive(keys, n + 1), prefix
       x, stream = (layer(*inputs), stream) if n < self.first_fusing else layer(*inputs, stream)
       states.append(x)
-    return states
+    return [x[:, added:] for x in states] if added else states
 
 
 class Encoder(nn.Module):

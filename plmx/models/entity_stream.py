@@ -17,6 +17,7 @@ from plmx.models.config import EncoderConfig
 from plmx.models.layers import (
   Linear,
   Norm,
+  Prefix,
   Product,
   SelfAttention,
   Site,
@@ -37,7 +38,13 @@ def _own_config(config: EncoderConfig) -> EncoderConfig:
   """Entities have no order, and are too few to repay a fused kernel."""
   assert config.entities
   sizes = {"hidden_size": config.entities.width, "num_heads": config.entities.num_heads}
-  plain = {"encoder": "bert", "attention": "xla", "row_kernels": "xla", "entities": None}
+  plain = {
+    "encoder": "bert",
+    "attention": "xla",
+    "row_kernels": "xla",
+    "entities": None,
+    "prompts": None,
+  }
   return dataclasses.replace(config, **sizes, **plain)  # type: ignore[arg-type]
 
 
@@ -87,9 +94,14 @@ class FusingLayer(nn.Module):
 
   @nn.compact
   def __call__(
-    self, x: Float[Array, "B L D"], segments: Int[Array, "B L"], keys: TokenKeys, stream: Stream
+    self,
+    x: Float[Array, "B L D"],
+    segments: Int[Array, "B L"],
+    keys: TokenKeys,
+    prefix: Prefix | None,
+    stream: Stream,
   ) -> tuple[Float[Array, "B L D"], Stream]:
-    x = SelfAttention(self.config, name="attention")(mesh.shard_by_row(x), segments, keys)
+    x = SelfAttention(self.config, name="attention")(mesh.shard_by_row(x), segments, keys, prefix)
     slot_keys = derive(keys, Site.ENTITIES)
     if slot_keys is not None:  # By position, so that a mask does not depend on the slot.
       slot_keys = jnp.take_along_axis(slot_keys, stream.positions, axis=1)

@@ -34,6 +34,14 @@ class Tokens(NamedTuple):
   entities: Entities | None = None
 
 
+class Prefix(NamedTuple):
+  """Keys and values that stand before a row's own, and that its first segment sees."""
+
+  key: Float[Array, "B P D"]
+  value: Float[Array, "B P D"]
+  keys: TokenKeys
+
+
 class Site(enum.IntEnum):
   """The places in a layer that drop out, each with a mask of its own."""
 
@@ -42,6 +50,7 @@ class Site(enum.IntEnum):
   FEED_FORWARD_OUTPUT = 2
   ACTIVATION = 3
   ENTITIES = 4  # Their stream's sites are these again, under this one.
+  PROMPTS = 5
 
 
 def derive(keys: TokenKeys, index: int) -> TokenKeys:
@@ -106,20 +115,32 @@ class SelfAttention(nn.Module):
 
   @nn.compact
   def __call__(
-    self, x: Float[Array, "B L D"], segments: Int[Array, "B L"], keys: TokenKeys
+    self,
+    x: Float[Array, "B L D"],
+    segments: Int[Array, "B L"],
+    keys: TokenKeys,
+    prefix: Prefix | None = None,
   ) -> Float[Array, "B L D"]:
     cfg = self.config
     query, key, value = (
       Linear(cfg, cfg.hidden_size, name=name)(x).total().reshape(*x.shape[:2], cfg.num_heads, -1)
       for name in ("query", "key", "value")
     )
-    drop = None
-    if keys is not None and cfg.attention_dropout:
-      site = fold_in(keys, int(Site.PROBABILITIES))
-      drop = AttentionDropout.from_keys(site, site, cfg.num_heads, cfg.attention_dropout)
+    drop, key_segments, key_keys = None, segments, keys
+    if prefix is not None:
+      key, value = (
+        jnp.concatenate([before.reshape(*before.shape[:2], *own.shape[2:]), own], axis=1)
+        for before, own in ((prefix.key, key), (prefix.value, value))
+      )
+      key_segments = jnp.pad(segments, ((0, 0), (prefix.key.shape[1], 0)), constant_values=1)
+      if keys is not None and prefix.keys is not None:
+        key_keys = jnp.concatenate([prefix.keys, keys], axis=1)
+    if keys is not None and key_keys is not None and cfg.attention_dropout:
+      by_query, by_key = (fold_in(own, int(Site.PROBABILITIES)) for own in (keys, key_keys))
+      drop = AttentionDropout.from_keys(by_query, by_key, cfg.num_heads, cfg.attention_dropout)
     # Padding reads the first segment, as in the released models. Nothing reads padding.
     mixed = attention_function(cfg)(
-      query, key, value, jnp.maximum(segments, 1), segments, self._relative(), drop
+      query, key, value, jnp.maximum(segments, 1), key_segments, self._relative(), drop
     )
     update = Linear(cfg, cfg.hidden_size, name="output")(mixed.reshape(x.shape))
     return Norm(cfg, name="norm")(x, update, derive(keys, Site.ATTENTION_OUTPUT))
@@ -152,7 +173,11 @@ class Layer(nn.Module):
 
   @nn.compact
   def __call__(
-    self, x: Float[Array, "B L D"], segments: Int[Array, "B L"], keys: TokenKeys
+    self,
+    x: Float[Array, "B L D"],
+    segments: Int[Array, "B L"],
+    keys: TokenKeys,
+    prefix: Prefix | None,
   ) -> Float[Array, "B L D"]:
-    x = SelfAttention(self.config, name="attention")(mesh.shard_by_row(x), segments, keys)
+    x = SelfAttention(self.config, name="attention")(mesh.shard_by_row(x), segments, keys, prefix)
     return FeedForward(self.config, name="feed_forward")(mesh.shard_by_row(x), keys)

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from plmx.data.embeddings.benchmark import Plot
 from plmx.data.random import RowRandom
 
 Tree = Any  # Nested dictionaries of arrays.
@@ -112,6 +113,10 @@ class Task(abc.ABC):
   def score(self, outputs: Tree) -> Mapping[str, float]:
     """Metrics that are no weighted means, from the `outputs` of each evaluation row, in order."""
     return {}
+
+  def plots(self, outputs: Tree) -> Sequence[Plot]:
+    """Pictures of the same, for the report."""
+    return ()
 
   def for_test(self) -> "Task | None":
     """This task with its test rows as the evaluation rows. They are scored once, at the end."""

@@ -27,7 +27,8 @@ def open_start(config: Any) -> SavedModel | None:
       f"which would load and then score badly. Set model.encoder={brought['encoder']}, or start "
       "from another model."
     )
-  if config.data.seq_len > (start.config.max_length or config.data.seq_len):
+  table = (start.config.max_length or config.data.seq_len) + start.config.prompt_length
+  if config.data.seq_len > table:
     brought["max_positions"] = max(brought["max_positions"], model.max_positions)
   changes = {name: value for name, value in brought.items() if model.get(name, value) != value}
   if changes:

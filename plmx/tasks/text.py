@@ -1,12 +1,13 @@
 """What every task with a tokenizer and a text encoder shares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from plmx import log
 from plmx.config.flat import to_plain
 from plmx.data.layout import Layout
+from plmx.data.task_files.records import Example
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.interop import native
@@ -22,12 +23,24 @@ from plmx.tasks.knowledge import open_knowledge
 from plmx.tasks.start import given_tokenizer, open_start
 
 TOKEN_INPUTS = ("ids", "type_ids", "segment_ids", "position_ids")
+_NEW_VOCABULARY = 8000
 ENTITY_INPUTS = ("entity_vectors", "entity_positions")
 
 
 def tokens_of(batch: Batch) -> Tokens:
   entities = Entities(*(batch[n] for n in ENTITY_INPUTS)) if ENTITY_INPUTS[0] in batch else None
   return Tokens(*(batch[name] for name in TOKEN_INPUTS))._replace(entities=entities)
+
+
+def new_tokenizer(config: Any, examples: Sequence[Example]) -> Tokenizer:
+  """For a task file and no `init_from`."""
+  from plmx.data_pipelines import vocabulary  # A prepared corpus needs none of its packages.
+
+  return vocabulary.train(
+    dict.fromkeys(text for example in examples for text in example.inputs),
+    kind=config.data.tokenizer_kind,
+    vocab_size=config.model.vocab_size or _NEW_VOCABULARY,
+  )
 
 
 class TextTask(Task):
@@ -91,10 +104,14 @@ class TextTask(Task):
     self.config.model.row_kernels, reason = choose_row_kernels(self.encoder_config)
     log.info(f"Row kernels: {self.config.model.row_kernels} ({reason}).")
 
+  def new_layers(self) -> Sequence[str]:
+    """Those that start anew even if `init_from` has them."""
+    return ()
+
   def pretrained(self, shapes: Parameters) -> Parameters:
     if self.start is None:
       return Parameters({})
-    return Parameters(*transfer(self.start, shapes, self.head, self.tokenizer))
+    return Parameters(*transfer(self.start, shapes, self.head, self.tokenizer, self.new_layers()))
 
   def name_entities(self, pieces: list[str], entities: Any, positions: Any) -> None:
     """Writes a row's entities after their tokens' `pieces`, for `plmx inspect`."""

@@ -140,7 +140,7 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
         checkpoints.save(step, done.state, frozen)
         saved_at = time.monotonic()
       if stops or (logs and time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS):
-        write_report(workdir)
+        write_report(workdir, trainer.plots)
         reported_at = time.monotonic()
       if stops:
         break

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plmx import files
+from plmx.data.embeddings.benchmark import Plot
 from plmx.train import run_folder
 from plmx.train.history import read_history
 
@@ -19,8 +20,10 @@ table { border-collapse: collapse }
 """
 
 
-def chart(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
-  """An <img> of (step, value) curves, by their labels."""
+def chart(
+  title: str, curves: Mapping[str, Sequence[tuple[float, float]]], x_label: str = "step"
+) -> str:
+  """An <img> of (x, y) curves, by their labels."""
   from matplotlib.figure import Figure
 
   figure = Figure(figsize=(4.6, 3))
@@ -31,13 +34,17 @@ def chart(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
       *zip(*points, strict=True), label=label, marker="o" if len(points) < 30 else "", markersize=3
     )
   axes.set_title(title, parse_math=False)
-  axes.set_xlabel("step")
+  axes.set_xlabel(x_label)
   axes.grid(alpha=0.3)
   axes.legend()
   picture = io.BytesIO()
   figure.savefig(picture, format="svg", metadata={"Date": None})
   encoded = base64.b64encode(picture.getvalue()).decode()
   return f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
+
+
+def plotted(plots: Sequence[Plot]) -> str:
+  return "".join(chart(plot.title, plot.curves, plot.x_label) for plot in plots)
 
 
 def table(rows: Mapping[str, Any]) -> str:
@@ -55,7 +62,7 @@ def page(title: str, body: str) -> str:
   )
 
 
-def write_report(workdir: Path) -> None:
+def write_report(workdir: Path, plots: Sequence[Plot] = ()) -> None:
   curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
   for record in read_history(workdir):
     for key, value in record.items():
@@ -70,6 +77,7 @@ def write_report(workdir: Path) -> None:
   settings = run_folder.stored_settings(files.read_json(workdir / run_folder.CONFIG))
   body = (
     (f"<h2>Last evaluation</h2>{table(files.read_json(result))}" if result.exists() else "")
+    + plotted(plots)
     + f"<h2>Curves</h2>{''.join(chart(name, curves[name]) for name in names)}"
     + f"<h2>Settings</h2>{table(settings)}"
   )

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax.sharding import Mesh
 from plmx import log, plugins
 from plmx.config.keys.trainer import DEFAULT_RATE, DEFAULT_STEPS
 from plmx.config.validation import validate
+from plmx.data.embeddings.benchmark import Plot
 from plmx.errors import Error
 from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
 from plmx.train import hardware, microbatch, optimizers, precision, pretrained, sharding
@@ -92,6 +94,7 @@ class Trainer:
     shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
     self._given = {} if resumes else pretrained.by_path(task.pretrained(shapes))
     self.compile_seconds = 0.0
+    self.plots: Sequence[Plot] = ()  # Of the latest evaluation.
     self._compiled: dict[Any, jax.stages.Compiled] = {}
     self._fit_in_memory(self.inputs(task.largest_step))
     self._eval_step = self._jit(functools.partial(eval_step, task), sharding.replicated(mesh))
@@ -252,6 +255,7 @@ class Trainer:
     )
     scores = {**({"loss": sum(losses.values())} if losses else {}), **losses, **metrics}
     scores |= {name: np.asarray(x).item() for name, x in task.score(rows["outputs"]).items()}
+    self.plots = task.plots(rows["outputs"])
     return {f"{prefix}/{name}": value for name, value in scores.items()}
 
   def learning_rate(self, updates: int) -> float:

@@ -1,4 +1,4 @@
-"""ERNIE as its authors compute it, with an entity slot for every token. It shares no code with plmx.
+"""ERNIE as its authors compute it, with an entity slot for every token, and no code of plmx.
 
 Weights go by the names and shapes of their checkpoint.
 """

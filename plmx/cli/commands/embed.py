@@ -1,20 +1,28 @@
-"""Write a vector for each line of a text file, as a NumPy array."""
+"""Write a vector for each line, record or document, as a NumPy array."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 from plmx.cli import common
+from plmx.config.keys.contrastive import POOLINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   common.add_model_arguments(parser)
-  parser.add_argument("--data", required=True, metavar="FILE", help="one text on each line")
+  parser.add_argument(
+    "--data", required=True, metavar="FILE", help="a text a line, JSON Lines, or a prepared corpus"
+  )
   parser.add_argument("--output", required=True, metavar="X.npy", help="a new file")
   parser.add_argument(
     "--pooling",
-    choices=("cls", "mean", "first_last_mean", "embedding_last_mean"),
+    choices=POOLINGS,
     help="default: the model's own, or else mean",
+  )
+  parser.add_argument(
+    "--normalize",
+    action=argparse.BooleanOptionalAction,
+    help="scale each vector to length 1 (default: the model's own choice)",
   )
 
 
@@ -22,4 +30,6 @@ def run(arguments: argparse.Namespace) -> Any:
   from plmx.inference.embed_file import embed_file
 
   data, output = Path(arguments.data), Path(arguments.output)
-  return embed_file(arguments.model, data, output, arguments.pooling, arguments.attention)
+  return embed_file(
+    arguments.model, data, output, arguments.pooling, arguments.normalize, arguments.attention
+  )

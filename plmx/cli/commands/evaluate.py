@@ -5,11 +5,15 @@ import functools
 from typing import Any
 
 from plmx.cli import task_flags
+from plmx.config.keys.contrastive import POOLINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   task_flags.add_arguments(parser)
-  parser.add_argument("--pooling", metavar="P", help="for a task that scores embeddings")
+  embeddings = parser.add_argument_group("for the tasks sts and retrieval, which score embeddings")
+  embeddings.add_argument("--pooling", choices=POOLINGS, help="default: the model's, or else mean")
+  embeddings.add_argument("--captions", metavar="FILE", help="COCO's captions, if --data is CxC")
+  embeddings.add_argument("--report", metavar="X.html", help="also write the scores and their plot")
 
 
 def run(arguments: argparse.Namespace) -> Any:
@@ -23,5 +27,7 @@ def run(arguments: argparse.Namespace) -> Any:
     options=task_flags.options(arguments),
     changes=task_flags.changes(arguments),
     pooling=arguments.pooling,
+    captions=arguments.captions,
+    report=arguments.report,
   )
   return scorers.evaluate(arguments.task, request)

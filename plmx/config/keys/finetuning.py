@@ -68,8 +68,8 @@ SETTINGS = {
   "task.null_label": Setting(
     object,
     None,
-    "`classify`, `relation`: the class that `f1` leaves out. Unset: the negative one of two, or one "
-    "that means no relation.",
+    "`classify`, `relation`: the class that `f1` leaves out. Unset: the negative one of two, or "
+    "one that means no relation.",
   ),
   "data.markers": Setting(
     str,

@@ -8,13 +8,19 @@ import dataclasses
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
+from plmx import files
+from plmx.data.embeddings.benchmark import Benchmark
+from plmx.data.embeddings.retrieval import is_retrieval
 from plmx.data.task_files.records import Options
 from plmx.errors import Error
 from plmx.inference.model import Model
 from plmx.inference.predict import Predictor
 from plmx.interop import graph_run
+from plmx.train import report
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,16 +31,36 @@ class Request:
   options: Options
   changes: Mapping[str, Any]  # To the settings that the model carries.
   pooling: str | None
+  captions: str | None = None
+  report: str | None = None
+
+
+def score_embeddings(request: Request, benchmark: Benchmark) -> dict[str, Any]:
+  with files.new_file(Path(request.report)) if request.report else nullcontext() as draft:
+    vectors = request.load().embed(benchmark.texts, request.pooling)
+    scores = benchmark.score(vectors)
+    if draft:
+      body = report.table(scores) + report.plotted(benchmark.plots(vectors))
+      draft.write_text(report.page(f"{request.source} on {request.data}", body), "utf-8")
+  return scores
+
+
+def _own_task(request: Request) -> str | None:
+  if graph_run.is_graph_run(request.source):  # It has no encoder to load.
+    return "transe"
+  if (model := request.load()).head.task or not model.saved.pooling:
+    return model.head.task
+  return "retrieval" if is_retrieval(request.data) else "sts"
 
 
 def evaluate(task: str | None, request: Request) -> dict[str, Any]:
-  is_graph = graph_run.is_graph_run(request.source)  # It has no encoder to load.
-  task_or_own = task or ("transe" if is_graph else request.load().head.task)
+  task_or_own = task or _own_task(request)
   if task_or_own in [found.name for found in pkgutil.iter_modules(__path__)]:
     return importlib.import_module(f"{__name__}.{task_or_own}").evaluate(request)
   predictor = Predictor(request.load(), task, request.changes)
-  if request.pooling:
-    raise Error(
-      f"--pooling means nothing to {predictor.kind.name}, which has a head. Leave it out."
-    )
+  for flag in ("pooling", "captions", "report"):
+    if getattr(request, flag):
+      raise Error(
+        f"--{flag} means nothing to {predictor.kind.name}, which has a head. Leave it out."
+      )
   return predictor.evaluate_file(request.data, request.options)

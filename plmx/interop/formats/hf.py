@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 
 from plmx import files, log
 from plmx.errors import Error
-from plmx.interop import native, outputs, sentence_transformers
+from plmx.interop import native, outputs, prompt_files, sentence_transformers
 from plmx.interop.families import Family, HeadTable, families, head_tables
 from plmx.interop.hugging_face import OUR_KEY, PROBLEM_TYPES
 from plmx.interop.saved import SavedModel
@@ -49,6 +49,13 @@ def _family(model: SavedModel) -> Family:
     raise Error(
       f"{model.source} has an entity stream, for which transformers has no model (its ERNIE is "
       f"Baidu's). {_OTHER_FORMATS}"
+    )
+  if (prompts := model.config.prompts) and (
+    prompts.layout == "input" or model.config.positions.relative or model.head.task
+  ):
+    raise Error(
+      f"{model.source} has prompts, which transformers can take only as the keys and values of a "
+      f"BERT or RoBERTa without a head. {_OTHER_FORMATS}"
     )
   for family in families():
     if family.holds(model.config, model.tokenizer):
@@ -125,6 +132,7 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
     params |= {"pooler/kernel": np.eye(width), "pooler/bias": np.zeros(width)}
     use += _PLAIN_POOLER
   links = [*family.encoder(model.config), *(table.links if table else family.pooler)]
+  links += prompt_files.links(model.config)
   if left_out := params.keys() - {link.ours for link in links}:
     log.warn(f"{config['architectures'][0]} has no place for: {summarise(sorted(left_out))}.")
   tensors = {
@@ -137,9 +145,11 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
   files.write_json(folder / "config.json", config)
   _finish_tokenizer(model, folder, max_length)
+  if model.config.prompts:  # sentence-transformers would run it without them.
+    return prompt_files.how_to_use(model.config, model.pooling)
   if model.pooling and model.pooling.kind in sentence_transformers.KINDS:
     length = model.pooling.max_length or max_length
-    sentence_transformers.write_pooling(folder, model.pooling, width, length)
+    sentence_transformers.write_pooling(folder, model.pooling, params, width, length)
     use += _EMBED
   elif model.pooling:
     log.warn(f"The pooling {model.pooling.kind} cannot be written for sentence-transformers.")

@@ -20,6 +20,10 @@ class Splits(NamedTuple):
   test: list[Any]
 
 
+def reading_options(data: Any) -> Options:
+  return Options(**{name: data.get(name) for name in _OPTIONS})
+
+
 def _read_sample(kind: type[Kind]) -> list[Any]:
   sample.announce(
     "a toy task made by rule from Python's docstrings.",
@@ -34,7 +38,7 @@ def _read(kind: type[Kind], data: Any) -> tuple[list[Any], list[Any], list[Any]]
     if data.eval_path or data.test_path:
       raise Error("data.eval_path or data.test_path is set, but data.path is not. Set it too.")
     return _read_sample(kind), [], []
-  options = Options(**{name: data[name] for name in _OPTIONS})
+  options = reading_options(data)
   sources = splits.find_sources(data.path, data.eval_path, data.test_path)
   train = kind.read(sources.train, options)
   if train and hasattr(train[0], "texts"):

@@ -18,16 +18,14 @@ from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files.labels import listed
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines import vocabulary
 from plmx.errors import Error, suggestion
 from plmx.models.task_heads import Head, HeadedModel, module_for, new_params
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.finetuning.kind import TRAINED_HERE, Kind
 from plmx.tasks.finetuning.splits import load_splits
-from plmx.tasks.text import TextTask
+from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
-_NEW_VOCABULARY = 8000
 
 
 def rate_for(width: int) -> float:
@@ -63,7 +61,7 @@ class FineTuning(TextTask):
       )
 
     splits = load_splits(kind, data)
-    plain = self.given_tokenizer or self._new_tokenizer(splits.train)
+    plain = self.given_tokenizer or new_tokenizer(config, splits.train)
     tokenizer = kind.extended(config, plain)
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
       config.model.vocab_size = tokenizer.vocab_size
@@ -90,13 +88,6 @@ class FineTuning(TextTask):
       f"{len(self._train.examples):,} examples in {self.train_rows:,} rows train, "
       f"{len(self._dev.examples):,} are scored by {metric}, and {len(splits.test):,} are the test. "
       f"Rows are padded to {', '.join(map(str, self.buckets))} tokens."
-    )
-
-  def _new_tokenizer(self, examples: Sequence[Any]) -> Tokenizer:
-    return vocabulary.train(
-      dict.fromkeys(text for example in examples for text in example.inputs),
-      kind=self.config.data.tokenizer_kind,
-      vocab_size=self.config.model.vocab_size or _NEW_VOCABULARY,
     )
 
   def _new_head(self, kind: type[Kind], examples: Sequence[Any], tokenizer: Tokenizer) -> Head:

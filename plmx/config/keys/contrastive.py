@@ -1,0 +1,35 @@
+"""The keys of sentence embeddings. Files are read with the keys of fine-tuning."""
+
+from plmx.config.setting import POSITIVE, Setting, at_least, one_of
+
+POOLINGS = ("cls", "pooler", "mean", "first_last_mean", "embedding_last_mean")
+
+SETTINGS = {
+  "data.views": Setting(
+    str,
+    "columns",
+    "What belongs together: a file's `columns`; or in a corpus each of its `sentences` with "
+    "itself, `titles` with their texts, or the two documents of `links`.",
+    one_of("columns", "sentences", "titles", "links"),
+  ),
+  "task.train_encoder": Setting(
+    bool, None, "Whether the encoder's own weights learn. Unset: only if it has no prompts."
+  ),
+  "task.pooling": Setting(
+    str,
+    None,
+    "The model's embedding. `cls` and `pooler` both train through a new dense layer, which `cls` "
+    "then drops. Unset: `cls` for single sentences, or else `pooler`.",
+    one_of(*POOLINGS),
+  ),
+  "task.temperature": Setting(float, 0.05, "Cosines are divided by this.", POSITIVE),
+  "task.hinge_weight": Setting(
+    float, 0.0, "Weight of the energy-based hinge loss, which needs triplets.", at_least(0)
+  ),
+  "task.hinge_margin": Setting(
+    float, 0.2, "By how much a positive's cosine should beat every negative's.", at_least(0)
+  ),
+  "task.hard_negative_weight": Setting(
+    float, 0.0, "Added to the logit of an anchor's own negative."
+  ),
+}

@@ -1,0 +1,1 @@
+"""The texts that sentence embeddings are trained on, and the sets that score them."""

@@ -1,0 +1,32 @@
+"""What training and `plmx evaluate` both need of a set that scores embeddings."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+Vectors = Float[np.ndarray, "N D"]
+
+
+class Plot(NamedTuple):
+  title: str
+  x_label: str
+  curves: Mapping[str, Sequence[tuple[float, float]]]
+
+
+class Benchmark(abc.ABC):
+  texts: Sequence[str]
+  metric: str  # The score that chooses between models.
+
+  @abc.abstractmethod
+  def score(self, vectors: Vectors) -> dict[str, float]:
+    """From a vector for each of the `texts`."""
+
+  def plots(self, vectors: Vectors) -> list[Plot]:
+    return []
+
+
+def unit(vectors: Vectors) -> Vectors:
+  return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
