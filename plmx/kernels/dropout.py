@@ -10,7 +10,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 _GOLDEN = np.uint32(0x9E3779B1)
 
@@ -22,7 +22,7 @@ def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
   return bits ^ (bits >> 16)
 
 
-def fold_in(keys: UInt32[Array, "..."], data: int | Int[Array, "..."]) -> UInt32[Array, "..."]:
+def fold_in(keys: UInt32[Array, "..."], data: Int[ArrayLike, "..."]) -> UInt32[Array, "..."]:
   """New keys that are independent for each value of `data`; the two broadcast."""
   return _mix(keys + _mix(jnp.asarray(data, jnp.uint32) + _GOLDEN))
 

@@ -167,7 +167,7 @@ class EncoderConfig:
         "which has none."
       )
 
-  def flops_per_row(self, length: int) -> float:
-    """Of the layers' matrix products, forward and backward. Position terms are not counted."""
+  def flops_per_row(self, length: Any) -> Any:
+    """Of the layers' products, forward and backward, without position terms. Takes arrays too."""
     per_token = 4 * self.hidden_size + 2 * self.mlp_size + 2 * length
     return 6.0 * self.num_layers * length * self.hidden_size * per_token

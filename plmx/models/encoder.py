@@ -67,6 +67,8 @@ class Stack(nn.Module):
 
   def setup(self) -> None:
     cfg, count = self.config, self.config.num_layers
+    plain: Any
+    fusing: Any
     plain, fusing = (nn.remat(b) if cfg.remat == "layers" else b for b in (Layer, FusingLayer))
     self.first_fusing, attending = cfg.entities.first_layers(count) if cfg.entities else (count, 0)
     self.embeddings, self.prompts = Embeddings(cfg), Prompts(cfg) if cfg.prompts else None

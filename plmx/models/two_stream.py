@@ -61,9 +61,10 @@ class TwoStreamAttention(nn.Module):
       return product.unbiased.reshape(*x.shape[:2], *heads)
 
     seen = jnp.concatenate([memory, x[:, : x.shape[1] - scene.targets.shape[1]]], axis=1)
+    biases = ("content_bias", "distance_bias", "type_bias")
     relative = two_stream.Relative(
       project("distance", scene.waves),
-      *(self.param(f"{n}_bias", cfg.weight_init, heads) for n in ("content", "distance", "type")),
+      **{name: self.param(name, cfg.weight_init, heads) for name in biases},
       type_vectors=self.param("type_vectors", cfg.weight_init, (2, *heads)),
     )
     drop = None

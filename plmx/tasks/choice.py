@@ -56,8 +56,7 @@ class Choice(Kind):
     pieces = tokenize(self.tokenizer, texts)
     starts, stops = pieces.starts.reshape(shape), pieces.stops.reshape(shape)
     kept = share_room(stops - starts, self.room(layout, 2))
-    cut = [examples[n] for n in np.flatnonzero((kept < stops - starts).any((1, 2)))]
-    self.warn_of_cuts(cut, len(examples), "questions")
+    self.warn_of_cuts(examples, (kept < stops - starts).any((1, 2)))
     # What is asked stands at the end of a question, so the segment that holds it keeps its end.
     has_question = np.array([[[not e.passage, bool(e.passage)]] for e in examples])
     starts = np.where(has_question, stops - kept, starts)

@@ -3,7 +3,7 @@
 import collections
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import optax
@@ -41,7 +41,7 @@ def usual_null(labels: Sequence[str]) -> int | None:
 
 class Classify(SequenceKind):
   name = "classify"
-  metrics = ("accuracy", "f1", "macro_f1", "matthews")
+  metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "macro_f1", "matthews")
   carried = {"task.null_label": None}
   read_labelled = staticmethod(texts.read_classes)
   sample = staticmethod(sample.classes)

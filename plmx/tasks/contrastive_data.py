@@ -37,7 +37,8 @@ def _benchmark(path: Any, split: str) -> Benchmark | None:
 
 
 def _from_file(config: Any, tokenizer: Tokenizer | None) -> tuple[Tokenizer, list[Pieces], list]:
-  examples, held_out = views.read_views(config.data.path, reading_options(config.data)), []
+  examples = views.read_views(config.data.path, reading_options(config.data))
+  held_out = examples[:0]
   if not config.data.eval_path and len(examples[0].texts) > 1:
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(examples))
     examples, held_out = splits.split_off(examples, share, 0)

@@ -34,6 +34,6 @@ def anchor_losses(
   # The temperature multiplies any rounding by 20.
   cosines = jnp.matmul(units[:, 0], candidates.T, precision="highest")
   gaps = cosines - jnp.diagonal(cosines)[:, None]
-  logits = gaps / temperature + hard_negative_weight * jnp.eye(*gaps.shape, count)
+  logits = gaps / temperature + hard_negative_weight * jnp.eye(count, len(candidates), count)
   contrast = jax.nn.softplus(jax.nn.logsumexp(jnp.where(is_negative, logits, NEVER), axis=1))
   return contrast, jax.nn.relu(margin + jnp.where(is_negative, gaps, NEVER).max(1))

@@ -1,7 +1,7 @@
 """Any number of labels for one text or two. A label is on if its logit is above 0."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import optax
@@ -22,7 +22,7 @@ from plmx.tasks.metrics.labels import label_set_metrics
 
 class Multilabel(SequenceKind):
   name = "multilabel"
-  metrics = ("f1", "macro_f1", "accuracy")
+  metrics: ClassVar[tuple[str, ...]] = ("f1", "macro_f1", "accuracy")
   read_labelled = staticmethod(texts.read_label_sets)
   sample = staticmethod(sample.label_sets)
 

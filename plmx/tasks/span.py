@@ -167,7 +167,8 @@ class Span(Kind):
 
   def _best(self, examples: Sequence[Question], rows: TaskRows, reduced: Tree) -> list[Prediction]:
     """Each question's best span, and the margin by which the model prefers no answer."""
-    bounds, best = np.searchsorted(rows.owners, np.arange(len(examples) + 1)), []
+    best: list[Prediction] = []
+    bounds = np.searchsorted(rows.owners, np.arange(len(examples) + 1))
     for example, start, stop in zip(examples, bounds, bounds[1:], strict=False):
       row = start + reduced["merit"][start:stop].argmax()
       if reduced["merit"][row] == -np.inf:

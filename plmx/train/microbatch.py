@@ -28,12 +28,18 @@ def bytes_needed(compiled: jax.stages.Compiled) -> int:
 
 
 def largest_that_fits(
-  rows: int, limit: int, fixed: int, per_row: float, measure: Callable[[int], int]
+  rows: int,
+  limit: int,
+  fixed: int,
+  per_row: float,
+  measure: Callable[[int], int],
+  climbs: bool = True,
 ) -> int | None:
   """The largest divisor of `rows` whose `measure` is within `limit`, or None if there is none.
 
   Measuring means compiling, which can take a minute. So the estimate fixed + size * per_row picks
-  each size to try, and each measurement corrects the estimate.
+  each size to try, and each measurement corrects the estimate. Unless it `climbs`, the first size
+  that fits will do.
   """
   usable = limit * _USABLE
   sizes = [size for size in range(1, rows + 1) if rows % size == 0]
@@ -46,7 +52,7 @@ def largest_that_fits(
     needed = measure(size)
     per_row = max(needed - fixed, 1) / size
     if needed <= usable:
-      best, sizes = size, [larger for larger in sizes if larger > size]
+      best, sizes = size, [larger for larger in sizes if larger > size and climbs]
     else:
       sizes = [smaller for smaller in sizes if smaller < size]
   return best

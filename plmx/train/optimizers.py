@@ -85,7 +85,7 @@ def _scale_by_depth(decay: float, depth_of: DepthOf) -> optax.GradientTransforma
   """Layer-wise decay of the update. XLNet's code scales the gradient, which Adam mostly undoes."""
 
   def scale(path: tuple, update: jax.Array) -> jax.Array:
-    return update * decay ** depth_of(tuple(jax.tree_util.keystr([k], simple=True) for k in path))
+    return update * decay ** depth_of(tuple(jax.tree_util.keystr((k,), simple=True) for k in path))
 
   return optax.stateless(lambda updates, _: jax.tree.map_with_path(scale, updates))
 

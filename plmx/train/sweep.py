@@ -79,7 +79,7 @@ def _points(load: Load, grid: Sequence[str], seeds: int, then: Any, workdir: Pat
 def _run_all(points: Sequence[_Point]) -> list[tuple[Path, Error]]:
   """The runs that failed."""
   runs = [(point, *one) for point in points for one in (point.start | point.configs).items()]
-  failures = []
+  failures: list[tuple[Path, Error]] = []
   for number, (point, folder, config) in enumerate(runs, 1):
     log.info(f"Run {number} of {len(runs)}: {folder}")
     try:

@@ -199,6 +199,7 @@ class Trainer:
       log.info(f"Compiling the step for {size} row(s) per device and pass.")
       return microbatch.bytes_needed(self.compiled_step(inputs))
 
+    climbs = self._device.platform != "cpu"  # There, more rows at once are no faster.
     wanted = min(config.microbatch_size, rows)
     # Beside the state there is a gradient, and under accumulation the sum of the gradients.
     fixed = microbatch.bytes_on_one_device(
@@ -209,7 +210,7 @@ class Trainer:
         if measure(wanted) <= limit:
           return
       elif size := microbatch.largest_that_fits(
-        rows, limit, fixed, self._activation_bytes(inputs), measure
+        rows, limit, fixed, self._activation_bytes(inputs), measure, climbs
       ):
         config.microbatch_size = size
         return

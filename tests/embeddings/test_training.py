@@ -130,8 +130,9 @@ def test_only_prompts_and_pooler_learn_and_they_travel_with_the_model(tmp_path, 
 
 def test_simcse_learns_what_is_alike_and_loads_in_sentence_transformers(tmp_path):
   config = config_of(
-    tmp_path, "simcse", steps=150, optimizer__learning_rate=0.004, model__num_layers=1
+    tmp_path, "simcse", steps=120, optimizer__learning_rate=0.01, model__num_layers=1
   )
+  config.model.dropout = config.model.attention_dropout = 0.0  # Too noisy for so narrow a model.
   assert plmx.run(config, tmp_path / "run")["eval/spearman"] > 0.8
   model, texts = plmx.load(tmp_path / "run"), ["a red so", "the cat"]
   model.export(tmp_path / "hf", "hf")

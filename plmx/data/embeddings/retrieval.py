@@ -31,7 +31,8 @@ class Retrieval(Benchmark):
 
   def score(self, vectors: Vectors) -> dict[str, float]:
     queries, documents = np.split(unit(vectors), [len(self._gains)])
-    rows, size = [], max(_SCORES_AT_ONCE // len(documents), 1)
+    rows: list[dict[str, float]] = []
+    size = max(_SCORES_AT_ONCE // len(documents), 1)
     for start in range(0, len(queries), size):
       cosines = queries[start : start + size] @ documents.T
       rows += map(_score_query, cosines, self._gains[start : start + size])

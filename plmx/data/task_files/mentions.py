@@ -63,7 +63,7 @@ def _links(record: Record, key: str, text: str) -> tuple[Link, ...]:
       f"{record.place}: {key} is {shown(items)}. Make it a list of [id, start, end, score]."
     )
   return tuple(
-    Link(str(item[0]), *_range(record, *item[1:3], len(text)), *map(float, item[3:4]))
+    Link(str(item[0]), *_range(record, item[1], item[2], len(text)), *map(float, item[3:4]))
     for item in items
   )
 

@@ -62,7 +62,7 @@ def read_hallmarks(path: Path) -> Table | None:
 
 def holds_only_labels(table: Table) -> bool:
   """Whether the file is one object from PubMed ids to labels."""
-  (first, *others) = table.records or [{}]
+  (first, *others) = table.records or [Record({}, "")]
   is_labels = all(key.isdecimal() and isinstance(label, str) for key, label in first.items())
   return bool(first) and not others and is_labels
 

@@ -145,7 +145,7 @@ def _read_columns(text: str, source: str, options: Options) -> list[Sentence]:
   regular = [row for row in rows[start:] if len(row) == width] or [[""] * width]
   is_numbered = width > 2 and all(row[0].strip().isdecimal() for row in regular)
   known = [n for n, name in enumerate(names) if plain(name) in _WORDS]
-  asked_word = (options.text_columns or [None])[0]
+  asked_word = next(iter(options.text_columns or ()), None)
   word_at = _column(regular, names, "data.text_columns", asked_word, [*known, int(is_numbered)][0])
   known = [n for n, name in enumerate(names) if plain(name) in map(plain, _TAGS)]
   tag_at = _column(regular, names, "data.label_column", options.label_column, [*known, -1][0])
@@ -188,9 +188,8 @@ def _items(record: Record, key: str) -> list[str]:
 
 
 def from_table(table: Table, options: Options) -> list[Sentence]:
-  asked = options.text_columns and columns.asked_for(
-    table, "data.text_columns", options.text_columns[0]
-  )
+  given = options.text_columns
+  asked = columns.asked_for(table, "data.text_columns", given[0]) if given else None
   words_key = asked or table.columns.key(*_WORDS)
   if not options.labelled and (not words_key or isinstance(table.records[0].find(words_key), str)):
     (key,) = [words_key] if words_key else columns.text_columns(table, options)

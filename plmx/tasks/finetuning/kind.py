@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from plmx import log
 from plmx.data.layout import Layout
@@ -33,9 +34,8 @@ class Kind(abc.ABC):
 
   name: ClassVar[str]
   head_kinds: ClassVar[tuple[str, ...]]
-  metrics: ClassVar[
-    tuple[str, ...]
-  ]  # That can choose the best checkpoint. The first is the default.
+  # Those that can choose the best checkpoint. The first is the default.
+  metrics: ClassVar[tuple[str, ...]]
   # The settings that travel with the model as its head's options, with their values for a model
   # from elsewhere. An option is named as its key is after the dot.
   carried: ClassVar[Mapping[str, Any]] = {}
@@ -89,11 +89,11 @@ class Kind(abc.ABC):
       raise Error(f"data.seq_len is {self.length}, which leaves no room for text. Raise it.")
     return room
 
-  def warn_of_cuts(self, cut: Sequence[Any], total: int, what: str = "examples") -> None:
-    if cut:
+  def warn_of_cuts(self, examples: Sequence[Any], is_cut: Bool[np.ndarray, "N"]) -> None:
+    if is_cut.any():
       log.warn(
-        f"{len(cut):,} of {total:,} {what} are cut to fit {self.length} tokens (data.seq_len); the "
-        f"first is {cut[0].place}."
+        f"{is_cut.sum():,} of {len(examples):,} examples are cut to fit {self.length} tokens "
+        f"(data.seq_len); the first is {examples[int(is_cut.argmax())].place}."
       )
 
   # On the device.

@@ -53,7 +53,7 @@ class MarkedKind(SequenceKind):
 
   def _marker_ids(self) -> list[int]:
     pieces = self.markers[self.options["markers"]]
-    ids = [self.tokenizer.backend.token_to_id(piece) for piece in pieces]
+    ids: list[Any] = [self.tokenizer.backend.token_to_id(piece) for piece in pieces]
     if None in ids:
       raise Error(
         f"The vocabulary of {self.tokenizer.source} lacks the marker {pieces[ids.index(None)]}. "
@@ -69,7 +69,7 @@ class MarkedKind(SequenceKind):
       for example, start, stop in zip(examples, plain.starts, plain.stops, strict=True)
     ]
     is_cut = plain.stops - plain.starts + 2 * len(markers) > room
-    self.warn_of_cuts([examples[n] for n in np.flatnonzero(is_cut)], len(examples))
+    self.warn_of_cuts(examples, is_cut)
     ids, offsets = map(np.concatenate, zip(*parts, strict=True))
     bounds = np.cumsum([0, *(len(part[0]) for part in parts)])
     links = [example.links for example in examples]

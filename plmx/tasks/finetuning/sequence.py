@@ -18,7 +18,7 @@ from plmx.tasks.finetuning.kind import Kind
 
 class SequenceKind(Kind):
   head_kinds = ("sequence",)
-  read_labelled: ClassVar[Callable[[Table, Options], list[Texts]]]
+  read_labelled: ClassVar[Callable[..., list[Texts]]]  # Of a table and its options.
 
   @classmethod
   def examples(cls, table: Table, options: Options) -> list[Texts]:
@@ -45,6 +45,6 @@ class SequenceKind(Kind):
     starts, lengths = pieces.starts.reshape(-1, count), (pieces.stops - pieces.starts)
     kept = share_room(lengths.reshape(-1, count), self.room(layout, count))
     is_cut = (kept < lengths.reshape(-1, count)).any(1)
-    self.warn_of_cuts([examples[n] for n in np.flatnonzero(is_cut)], len(examples))
+    self.warn_of_cuts(examples, is_cut)
     targets = {} if examples[0].label is None else {"targets": self.targets(examples)}
     return TaskRows(layout, pieces, Spans(starts, starts + kept), np.arange(len(examples)), targets)

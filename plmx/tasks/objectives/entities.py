@@ -81,7 +81,7 @@ class EntityDenoising:
     counts = sum(entities.counts for entities in self._trained)
     if not np.any(counts):
       raise self._no_entities(self._trained[0].corpus)
-    self._commonest, self._distinct = int(np.argmax(counts)), np.count_nonzero(counts)
+    self._commonest, self._distinct = int(np.argmax(counts)), int(np.count_nonzero(counts))
 
   def _sample(self, step: int) -> tuple[dict[str, np.ndarray], Int[np.ndarray, "C"]]:
     size = self._config.batch_size

@@ -28,7 +28,7 @@ class MaskedLM(TextTask):
   def __init__(self, config: Any) -> None:
     super().__init__(config)
     data = config.data
-    self.entities = self.knowledge and EntityDenoising(config, self.knowledge)
+    self.entities = EntityDenoising(config, self.knowledge) if self.knowledge else None
     self.recipe = Recipe(
       seq_len=data.seq_len,
       pairs=plugins.load("data.pairs", data.pairs, "plmx.data.pairs", "Pairs"),
