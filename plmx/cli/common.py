@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
   if overrides and "config" not in arguments:
     parser.error(f"unrecognized arguments: {' '.join(overrides)}")
   arguments.overrides = overrides
+  if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(encoding="utf-8")  # JSON is, whatever the locale.
   try:
     result = arguments.run(arguments)
     for item in result if isinstance(result, Iterator) else [result]:

@@ -142,6 +142,11 @@ def test_triples_as_people_save_them(tmp_path, mark, top):
   assert [tuple(names) for _, names in read_triples(path)] == GRID[:9]
 
 
+def test_a_header_gives_the_order_and_a_note_is_no_triple(tmp_path):
+  path = write(tmp_path / "train.txt", [("# Made today",), ("head", "tail", "relation"), "abr"])
+  assert [names for _, names in read_triples(path)] == [["a", "r", "b"]]
+
+
 @pytest.mark.parametrize(
   "name, text, words",
   [

@@ -16,6 +16,7 @@ from plmx.data.text_files import read_lines
 from plmx.errors import Error
 
 _RECALLED, _DEPTH = (1, 10, 100), 10
+_HEADERS = (("queryid",), ("corpusid", "docid"), ("score", "relevance"))
 _SCORES_AT_ONCE = 2**24
 
 
@@ -107,7 +108,7 @@ def read_retrieval(path: files.PathLike, split: str) -> Retrieval:
   numbers, absent = {key: n for n, key in enumerate(documents)}, 0
   gains: dict[str, dict[int, float]] = collections.defaultdict(dict)
   columns = ("a query's id", "a document's id", "a score")
-  for line, (query, document, score) in read_rows(qrels, columns, ("queryid", "corpusid", "score")):
+  for line, (query, document, score) in read_rows(qrels, columns, _HEADERS):
     if (gain := as_number(score)) is None or query not in queries:
       raise Error(f"{qrels}, line {line}: its query is unknown, or its score no number. Mend it.")
     absent += gain > 0 and document not in numbers

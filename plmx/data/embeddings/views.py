@@ -20,6 +20,7 @@ from plmx.errors import Error
 from plmx.files import PathLike
 
 _NLI = ("entailment", "neutral", "contradiction")
+_TRIPLET = (("sent0", "anchor", "query"), ("sent1", "positive"), ("hard_neg", "negative"))
 _LABELS = ("gold_label", "label", "score", "is_duplicate", "quality", "relatedness_score")
 
 
@@ -62,6 +63,8 @@ def read_views(path: PathLike, options: Options) -> list[Texts]:
     return _triplets(table, label, options)
   if options.text_columns:
     keys = [columns.asked_for(table, "data.text_columns", c) for c in options.text_columns]
+  elif all(named := [table.columns.key(*names) for names in _TRIPLET]):
+    keys = [key for key in named if key]
   else:
     others = {label, *(table.columns.key(name) for name in columns.ID_NAMES)}
     keys = [

@@ -113,7 +113,7 @@ class Dictionary:
 
   def linker(self, threshold: float | None = None) -> Linker:
     senses: dict[str, list[Sense]] = {}
-    path, headers = self.folder / TABLE, [name.replace("_", "") for name in _COLUMNS]
+    path, headers = self.folder / TABLE, [[name.replace("_", "")] for name in _COLUMNS]
     for line, (anchor, entity, *shares) in read_rows(path, _COLUMNS, headers):
       try:
         senses.setdefault(as_anchor(anchor), []).append(Sense(entity, *map(float, shares)))

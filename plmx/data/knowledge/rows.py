@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from plmx.data.task_files.records import plain, shown
 from plmx.data.text_files import read_lines
@@ -28,22 +28,26 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def read_rows(
-  path: PathLike, names: tuple[str, ...], headers: Collection[str] = ()
+  path: PathLike, names: tuple[str, ...], headers: Sequence[Collection[str]] = ()
 ) -> Iterator[tuple[int, list[str]]]:
   """Each line's number and its cells, which are these `names`.
 
-  A first line that is one number counts the others, as in OpenKE's files. One that is made of the
-  `headers` is left out.
+  A first line that is one number counts the others, as in OpenKE's files. One that has one of the
+  `headers` of each cell gives the columns' order. Lines at the top that start with "# " are notes.
   """
+  lines: Iterator[tuple[int, str]]
   lines = ((n, line) for n, line in enumerate(read_lines(path), 1) if line.strip(" \t;,"))
+  lines = itertools.dropwhile(lambda numbered: numbered[1].startswith("# "), lines)
   top = list(itertools.islice(lines, _LOOKED_AT))
   delimiter = max(
     _DELIMITERS, key=lambda mark: sum(len(_cells(line, mark)) == len(names) for _, line in top)
   )
   first, promised, count = _cells(top[0][1], delimiter) if top else [], None, 0
+  order = [n for known in headers for n, cell in enumerate(first) if plain(cell) in known]
+  has_header = sorted(order) == list(range(len(names))) and len(first) == len(names)
   if len(first) == 1 and first[0].isdecimal():
     promised, top = int(first[0]), top[1:]
-  elif first and all(plain(cell) in headers for cell in first):
+  elif has_header:
     top = top[1:]
   for count, (number, line) in enumerate(itertools.chain(top, lines), 1):  # noqa: B007
     cells = _cells(line, delimiter)
@@ -52,7 +56,7 @@ def read_rows(
         f"{path}, line {number}: found {shown(line)}, but a line must be {', '.join(names)}, with "
         "tabs between them. Mend or remove it."
       )
-    yield number, cells
+    yield number, [cells[n] for n in order] if has_header else cells
   if promised not in (None, count):
     raise Error(
       f"{path} announces {promised:,} lines, but has {count:,}. It may be cut short: copy it again."

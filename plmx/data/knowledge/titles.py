@@ -11,7 +11,7 @@ from plmx.errors import Error
 from plmx.files import PathLike
 
 _NAME_FIELDS = ("title", "label", "name")
-_HEADERS = (*_NAME_FIELDS, "id", "entity", "qid", "mid", "alias", "pagetitle", "wikidataid")
+_HEADERS = ((*_NAME_FIELDS, "alias", "pagetitle"), ("id", "entity", "qid", "mid", "wikidataid"))
 _LOOKED_AT = 1000
 
 
@@ -50,6 +50,8 @@ def read_names(path: PathLike, ids: Container[str] | None = None) -> Iterator[tu
     return
   rows = (cells for _, cells in read_rows(path, ("a name", "its id"), _HEADERS))
   top = list(itertools.islice(rows, _LOOKED_AT))
+  if not top:
+    raise Error(f"{path} has no names. Give a table with a name and its id on each line.")
 
   def votes(column: int) -> tuple[int, int]:
     cells = [row[column] for row in top]

@@ -21,8 +21,9 @@ Named = tuple[str, Sequence[str]]  # A triple's place, and its three names.
 
 _SPLITS = {"train": "train(ing)?", "valid": "valid(ation)?|val|dev", "test": "test"}
 _HEADERS = (
-  *("head", "relation", "tail", "subject", "predicate", "object"),
-  *("source", "target", "headentity", "tailentity", "h", "r", "t", "s", "p", "o"),
+  ("head", "headentity", "subject", "source", "h", "s"),
+  ("relation", "predicate", "property", "r", "p"),
+  ("tail", "tailentity", "object", "target", "t", "o"),
 )
 
 
