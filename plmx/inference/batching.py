@@ -14,6 +14,7 @@ from plmx.interop.inputs import Inputs
 
 _SHORTEST = 16
 _MANY_ROWS = 500  # Enough to deserve a progress bar, and every device.
+_ROWS_FOR_HALF_STEPS = 4000
 _FEW_ROWS_SHARE = 8  # A bucket with few rows gets a batch this many times smaller.
 
 
@@ -25,9 +26,11 @@ class Row(NamedTuple):
   mask: Sequence[int] | None = None  # For a row that has padding of its own.
 
 
-def bucket_length(length: int, longest: int | None) -> int:
-  """The next power of two, or the most that the model takes."""
+def bucket_length(length: int, longest: int | None, num_rows: int = 1) -> int:
+  """The next power of two, or the most that the model takes. Many rows repay a step between two."""
   bucket = max(_SHORTEST, 1 << (length - 1).bit_length())
+  if num_rows >= _ROWS_FOR_HALF_STEPS and length <= bucket * 3 // 4:
+    bucket = bucket * 3 // 4
   return min(bucket, longest or bucket)
 
 
@@ -67,7 +70,7 @@ def run_in_buckets(
     params = jax.device_put(params, whole)
   buckets = collections.defaultdict(list)
   for number, row in enumerate(rows):
-    buckets[bucket_length(len(row.ids), longest)].append(number)
+    buckets[bucket_length(len(row.ids), longest, len(rows))].append(number)
   results: list[Any] = [None] * len(rows)
   bar = log.progress_bar(rich.progress.BarColumn(), rich.progress.MofNCompleteColumn())
   line = bar.add_task("", total=len(rows))

@@ -6,6 +6,8 @@ import pytest
 
 import plmx
 from plmx.train import microbatch
+from plmx.train.checkpoints import saved_steps
+from plmx.train.stepping import run_steps
 from plmx.train.trainer import Trainer, make_task
 from tests import support
 from tests.train import toy_tasks
@@ -51,6 +53,19 @@ def test_hooks_survive_sharding_accumulation_and_a_change_of_both(tmp_path, task
   plmx.run(toy_config(task, microbatch_size=2, stop_at_step=2), tmp_path)
   plmx.run(toy_config(task, mesh__data=1), tmp_path)
   np.testing.assert_allclose(support.history(tmp_path, "loss"), by_hand(loss), rtol=1e-5)
+
+
+def test_steps_that_are_queued_ahead_keep_their_own_metrics_and_pauses_their_state():
+  trainer = Trainer(*make_task(toy_config(toy_tasks.Remembering)))
+  steps = list(run_steps(trainer, *trainer.init(), 0, 4, lambda step: step == 2))
+  assert [done.state is not None for done in steps] == [False, True, False, True]
+  np.testing.assert_allclose([d.metrics["loss"] for d in steps], by_hand(remembering), rtol=1e-5)
+
+
+def test_the_clock_saves_between_logged_steps(tmp_path):
+  changes = {"log_every": 50, "checkpoint_minutes": 1e-9, "keep_checkpoints": 9}
+  plmx.run(support.changed(toy_config(toy_tasks.Weighted), **changes), tmp_path)
+  assert saved_steps(tmp_path) == [1, 2, 3, 4]
 
 
 def test_frozen_parameters_are_saved_once_and_have_no_optimizer_state(tmp_path):
