@@ -97,7 +97,7 @@ class Group:
 
   @property
   def metric(self) -> str:
-    name = self.settings.get("task.metric")
+    name = self.runs[0].result.get("best_by") or self.settings.get("task.metric")
     return f"eval/{name if f'eval/{name}' in self.mean else 'loss'}"
 
   @property

@@ -9,6 +9,7 @@ from plmx.interop import native
 from plmx.tasks.base import Context
 from plmx.tasks.contrastive_losses import anchor_losses, find_negatives
 from plmx.train import microbatch
+from plmx.train.comparison import Group, read_run
 from plmx.train.step import Passes, gradients
 from plmx.train.trainer import Trainer, make_task
 from tests import support
@@ -118,6 +119,7 @@ def test_only_prompts_and_pooler_learn_and_they_travel_with_the_model(tmp_path, 
   )
   kept = {name: model.params["encoder"][name] for name in frozen["encoder"]}
   jax.tree.map(np.testing.assert_array_equal, kept, frozen["encoder"])
+  assert Group([read_run(run)]).metric == "eval/spearman"
   assert "Density by gold score" in (run / "report.html").read_text()
 
   for form in ("onnx", "hf"):
