@@ -9,7 +9,7 @@ promcse_tiny.py:simcse has no prompts, and trains every weight.
 from plmx.config import defaults, recipes
 from plmx.config.recipes import Schedule
 
-_VARIANTS = {"prompts": (16, Schedule(3e-2, 64, 2, 0)), "simcse": (0, Schedule(3e-4, 64, 2, 0))}
+_VARIANTS = {"prompts": (16, Schedule(5e-3, 64, 2, 0)), "simcse": (0, Schedule(3e-4, 64, 2, 0))}
 
 
 def get_config(variant: str = "prompts") -> defaults.Config:

@@ -98,7 +98,7 @@ def test_a_step_that_is_met_again_after_a_crash_does_not_displace_the_best(tmp_p
   best = Best(tmp_path, "f1")
   for step, f1 in [(1, float("nan")), (2, 0.5), (3, 0.5), (2, 0.5), (3, 0.5), (4, 0.4)]:
     best.offer(step, {"w": np.full(2, step)}, {"eval/f1": f1})
-  assert best.kept() == {"best_step": 3, "eval/f1": 0.5}
+  assert best.kept() == {"best_step": 3, "best_by": "f1", "eval/f1": 0.5}
   assert [path.name for path in (tmp_path / "best").iterdir()] == ["3"]
 
 
