@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from plmx import plugins
+from plmx import log, plugins
 from plmx.config.validation import check_values
 from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files import tables
@@ -66,6 +66,8 @@ class Predictor:
     model.config.check_length(options["seq_len"])
     self.kind = kind(model.tokenizer, dataclasses.replace(model.head, options=options))
     self.params, self._knowledge = model.params, model.saved.knowledge
+    if model.config.entities and not self._knowledge:
+      log.warn(f"{model.saved.source} has an entity stream but no vectors, so it sees only text.")
     self._forward = jax.jit(functools.partial(_forward, self.kind, model.module))
 
   def reading(self, options: Options, labelled: bool) -> Options:

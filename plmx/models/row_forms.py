@@ -5,6 +5,7 @@ from collections.abc import Callable
 from plmx.kernels import rowwise, selection
 from plmx.models.config import EncoderConfig
 
+_LEAST_COLUMNS = 128
 _TRIAL_ROWS = (32, 512)  # So many that memory, not the launch, takes the time.
 
 
@@ -23,6 +24,8 @@ def choose_row_kernels(config: EncoderConfig) -> tuple[str, str]:
   """The value of `model.row_kernels` for this device, and the reason for it."""
   if config.row_kernels == "xla":
     return "xla", "as set"
+  if config.row_kernels == "auto" and config.hidden_size % _LEAST_COLUMNS:
+    return "xla", f"the fused kernel is for widths that are a multiple of {_LEAST_COLUMNS}"
 
   def judge() -> selection.Verdict:
     shape = (*_TRIAL_ROWS, config.hidden_size)

@@ -63,8 +63,8 @@ class TransE:
   def to_each(
     self, points: Float[Array, "B 2 W"], others: Float[Array, "C W"]
   ) -> Float[Array, "B 2 C"]:
-    if self.distance == "l1":
-      return self.between(points[:, :, None], others)
+    if self.distance == "l1":  # A few rows at a time, since all [B, 2, C, W] gaps may not fit.
+      return jax.lax.map(lambda row: self.between(row[:, None], others), points, batch_size=16)
     products = jnp.einsum("bsw,cw->bsc", points, others, precision="highest")
     return _length((points**2).sum(-1, keepdims=True) - 2 * products + (others**2).sum(-1))
 

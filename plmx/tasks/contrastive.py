@@ -28,6 +28,7 @@ from plmx.tasks.contrastive_losses import anchor_losses, find_negatives
 from plmx.tasks.text import TOKEN_INPUTS, TextTask, tokens_of
 
 _INPUTS = (*TOKEN_INPUTS, "class_positions")
+_THROUGH_POOLER = ("cls", "pooler")  # In training.
 _LONGEST_SCORED = 512  # For an encoder with no limit of its own.
 
 
@@ -86,7 +87,7 @@ class Contrastive(TextTask):
     cfg, (encoder_key, pooler_key) = self.encoder_config, jax.random.split(key)
     tokens = tokens_of(self._views[0].batch(np.arange(1), self.config.data.seq_len))
     params = {"encoder": Encoder(cfg).init(encoder_key, tokens)["params"]}
-    if self.pooling.kind in ("cls", "pooler"):
+    if self.pooling.kind in _THROUGH_POOLER:
       pooler = Linear(cfg, cfg.hidden_size)
       params["pooler"] = pooler.init(pooler_key, jnp.zeros(cfg.hidden_size))["params"]
     if self.config.task.train_encoder:
@@ -98,7 +99,8 @@ class Contrastive(TextTask):
 
   def new_layers(self) -> Sequence[str]:
     """A pooler that was trained for something else is a worse start than a new one."""
-    return () if self.start and self.start.pooling else ("pooler",)
+    before = self.start and self.start.pooling
+    return () if before and before.kind in _THROUGH_POOLER else ("pooler",)
 
   def _embed(self, params: Tree, rows: Batch, keys: Any, kind: str) -> Float[Array, "B D"]:
     tokens = tokens_of(rows)

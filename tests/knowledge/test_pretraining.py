@@ -90,7 +90,8 @@ def test_entity_masking_takes_a_mention_whole(folder):
 
 
 def test_a_run_resumes_keeps_its_table_once_and_exports(folder, tmp_path):
-  config, run = toys.pretraining(folder, checkpoint_every=2), tmp_path / "run"
+  config = toys.pretraining(folder, checkpoint_every=2, model__encoder="nezha")
+  run = tmp_path / "run"
   whole = plmx.run(config, tmp_path / "whole")
   plmx.run(support.changed(config, stop_at_step=2), run)
   other = toys.write_vectors(tmp_path / "other.txt", seed=1)
@@ -105,13 +106,16 @@ def test_a_run_resumes_keeps_its_table_once_and_exports(folder, tmp_path):
   with pytest.raises(plmx.Error, match="has an entity stream"):
     model.export(tmp_path / "hf", "hf")
   model.export(tmp_path / "orbax", "orbax")
+  assert model.export(tmp_path / "onnx", "onnx", max_length=40)["largest_difference"] < 1e-4
   shutil.rmtree(run)
   assert plmx.load(tmp_path / "orbax").saved.knowledge.rows(["Page_7", "Q3"]).tolist() == [7, 3]
 
   fewer = toys.write_vectors(tmp_path / "fewer.txt", count=9)
   for path, words in {other: "other values", fewer: "another list of entities"}.items():
     with pytest.raises(plmx.Error, match=words):
-      task_of(folder, init_from=str(tmp_path / "orbax"), data__entity_vectors=str(path))
+      make_task(
+        support.changed(config, init_from=str(tmp_path / "orbax"), data__entity_vectors=str(path))
+      )
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,11 @@ def test_it_learns_a_grid_and_exports_its_vectors(tmp_path, capsys):
   )
 
 
-def test_devices_and_accumulation_change_nothing(tmp_path):
-  config = config_of(tmp_path, steps=5, log_every=1, model__vector_dropout=0.2, task__negatives=9)
+@pytest.mark.parametrize("variant", ["softmax", "margin"])
+def test_devices_and_accumulation_change_nothing(tmp_path, variant):
+  config = config_of(
+    tmp_path, variant, steps=5, log_every=1, model__vector_dropout=0.2, task__negatives=9
+  )
   one = plmx.run(config, tmp_path / "one")
   four = plmx.run(support.changed(config, mesh__data=4, microbatch_size=2), tmp_path / "four")
   assert one == pytest.approx(four)
