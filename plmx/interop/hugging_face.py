@@ -194,8 +194,9 @@ def read(source: str) -> SavedModel:
   head, pooling = _head(table, theirs, params, path), sentence_transformers.read_pooling(source)
   if OUR_KEY in theirs:
     _, ours, our_pooling = native.parse(theirs[OUR_KEY], path)
-    is_ours = not pooling or pooling.kind == sentence_transformers.POOLER_STEPS
-    pooling = our_pooling if is_ours and our_pooling else pooling
+    kinds = (pooling and pooling.kind, our_pooling and our_pooling.kind)
+    if not pooling or kinds == (sentence_transformers.POOLER_STEPS, "pooler"):
+      pooling = our_pooling
     # The model may have been trained further in transformers, which copies keys it does not know.
     same_labels = ours.labels == head.labels or (table and table.default_labels)
     if ours.kind == head.kind and len(ours.labels) == len(head.labels) and same_labels:

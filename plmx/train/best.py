@@ -23,10 +23,10 @@ class Best:
     self._folder, self.metric = workdir.resolve() / BEST, metric
 
   def kept(self) -> dict[str, Any] | None:
-    """`best_step`, the metric `best_by`, and the evaluation at that step."""
+    """`best_step` and the evaluation at that step."""
     for step in steps_in(self._folder)[-1:]:
       stored = files.read_versioned(self._folder / str(step) / _SCORES, FORMAT, FORMAT_VERSION)
-      return {"best_step": step, "best_by": self.metric, **stored["scores"]}
+      return {"best_step": step, **stored["scores"]}
     return None
 
   def _merit(self, scores: dict[str, Any]) -> float:

@@ -24,6 +24,7 @@ class Run:
   settings: dict[str, Any]
   fingerprints: dict[str, str]
   result: dict[str, Any]
+  best_by: str | None = None
 
   @property
   def identity(self) -> str:
@@ -39,7 +40,13 @@ def read_run(folder: Path) -> Run | None:
   scores = files.read_object(result) if result.is_file() else {}
   if not record or scores.get("step") != record["steps"]:
     return None
-  return Run(folder, run_folder.stored_settings(record), record["fingerprints"], scores)
+  return Run(
+    folder,
+    run_folder.stored_settings(record),
+    record["fingerprints"],
+    scores,
+    record.get("best_by"),
+  )
 
 
 def _run_folders(top: Path) -> Iterable[Path]:
@@ -97,7 +104,7 @@ class Group:
 
   @property
   def metric(self) -> str:
-    name = self.runs[0].result.get("best_by") or self.settings.get("task.metric")
+    name = self.runs[0].best_by or self.settings.get("task.metric")
     return f"eval/{name if f'eval/{name}' in self.mean else 'loss'}"
 
   @property

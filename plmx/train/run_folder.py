@@ -16,7 +16,7 @@ from plmx.tasks.base import Task
 
 FORMAT, FORMAT_VERSION = "run folder", 1
 CONFIG, RESULT = "config.json", "result.json"
-_HEADER = ("format", "format_version", "plmx_version", "devices", "fingerprints")
+_HEADER = ("format", "format_version", "plmx_version", "devices", "fingerprints", "best_by")
 _FOR_THESE_DEVICES = {
   "microbatch_size": 0,
   "model.remat": "auto",
@@ -63,7 +63,7 @@ def _fingerprints(task: Task) -> dict[str, str | None]:
 
 
 def write_record(workdir: Path, task: Task, devices: str) -> None:
-  header = (FORMAT, FORMAT_VERSION, plmx.__version__, devices, _fingerprints(task))
+  header = (FORMAT, FORMAT_VERSION, plmx.__version__, devices, _fingerprints(task), task.best_by)
   files.write_json(
     workdir / CONFIG, dict(zip(_HEADER, header, strict=True)) | to_plain(task.config)
   )

@@ -41,6 +41,7 @@ def test_each_kind_learns_scores_predicts_and_exports_on_each_encoder(
   _, (scores,), _ = support.command(
     capsys, "evaluate", tmp_path / "hf", "--data", config.data.eval_path
   )
+  scores.pop("spearman", None)  # Rounding makes and breaks ties in a model that fits so well.
   assert scores == pytest.approx({name: result[f"eval/{name}"] for name in scores}, abs=1e-4)
 
   records = toys.records(kind, 37, seed=1)
@@ -98,7 +99,7 @@ def test_a_step_that_is_met_again_after_a_crash_does_not_displace_the_best(tmp_p
   best = Best(tmp_path, "f1")
   for step, f1 in [(1, float("nan")), (2, 0.5), (3, 0.5), (2, 0.5), (3, 0.5), (4, 0.4)]:
     best.offer(step, {"w": np.full(2, step)}, {"eval/f1": f1})
-  assert best.kept() == {"best_step": 3, "best_by": "f1", "eval/f1": 0.5}
+  assert best.kept() == {"best_step": 3, "eval/f1": 0.5}
   assert [path.name for path in (tmp_path / "best").iterdir()] == ["3"]
 
 

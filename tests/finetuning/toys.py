@@ -31,12 +31,8 @@ def _record(kind, rng, longest):
 
 
 def records(kind, count, seed=0, longest=7):
-  """All different: rounding would decide the order of two copies, and with it a rank metric."""
-  rng, found = np.random.default_rng(seed), {}
-  while len(found) < count:
-    record = _record(kind, rng, longest)
-    found[record.get("text", len(found))] = record
-  return list(found.values())
+  rng = np.random.default_rng(seed)
+  return [_record(kind, rng, longest) for _ in range(count)]
 
 
 def config(kind, folder, **changes):

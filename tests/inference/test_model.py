@@ -85,12 +85,13 @@ def test_padding_on_the_left_does_not_move_positions_that_count_from_the_padding
 def test_many_lengths_run_in_few_shapes_and_come_back_in_order():
   lengths, shapes = np.random.default_rng(0).integers(1, 301, 2000), set()
 
-  def echo(inputs):
+  def echo(_, inputs):
     shapes.add(inputs.input_ids.shape)
+    inputs = jax.device_get(inputs)
     return inputs.input_ids[:, 0], inputs.attention_mask.sum(1)
 
   rows = [Row([n] * length, [0] * length) for n, length in enumerate(lengths)]
-  assert run_in_buckets(echo, rows, 0, 300) == list(enumerate(lengths))
+  assert run_in_buckets(echo, None, rows, 0, 300) == list(enumerate(lengths))
   assert sorted(length for _, length in shapes) == [16, 32, 64, 128, 256, 300]
 
 

@@ -225,7 +225,7 @@ def test_a_reversed_row_gives_the_reversed_states():
 
 def test_left_and_right_padding_give_the_same_class_vector():
   right = tokens(IDS, TYPES, np.tile(np.arange(12) < 9, (2, 1)).astype(np.int64))
-  left = Tokens(*(np.roll(x, 3, axis=1) for x in right))
+  left = jax.tree.map(lambda x: np.roll(x, 3, axis=1), right)
   states = [model()(x, plain(12)).states for x in (right, left)]
   np.testing.assert_allclose(states[0][:, 8], states[1][:, -1], atol=1e-5)
 
