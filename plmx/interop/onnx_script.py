@@ -1,6 +1,6 @@
 """Runs the model in this folder, and prints a line of JSON for each text.
 
-  pip install onnxruntime tokenizers
+  pip install onnxruntime 'tokenizers<1'
   python run.py TEXT...
 
 A tab inside a TEXT separates the two parts of a pair, such as a question and its passage. For a

@@ -25,7 +25,7 @@ from plmx.interop.onnx_graph.lengths import outer_type, to_onnx
 
 _MOST_BYTES_INSIDE = 2**31 - 2**27  # A protocol buffer ends at 2 GiB, and the graph needs some.
 _USE = """```sh
-pip install onnxruntime tokenizers
+pip install onnxruntime 'tokenizers<1'
 python run.py "A text." "Another text."
 ```
 
