@@ -36,8 +36,7 @@ def _cached(identity: Any, build: Callable[[Path], dict[str, Any]]) -> Path:
 def _stamps(paths: Sequence[files.PathLike]) -> list[tuple[str, int, int]]:
   from plmx.data_pipelines import readers
 
-  found = [(path, path.stat()) for path in readers.input_files(paths) if path.exists()]
-  return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in found]
+  return files.stamps(path for path in readers.input_files(paths) if path.exists())
 
 
 def _training_options(vocab_size: int | None, kind: str) -> dict[str, Any]:

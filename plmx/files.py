@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,12 @@ def cache_folder(name: str) -> Path:
   return make_folder(
     Path(os.environ.get("PLMX_CACHE") or default) / name, "Set PLMX_CACHE to another."
   )
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+  """What tells a cache that one of its sources has changed."""
+  found = [(path, path.stat()) for path in paths]
+  return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in found]
 
 
 def make_folder(path: Path, way_out: str = "Choose a place you can write to.") -> Path:

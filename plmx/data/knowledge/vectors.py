@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -127,10 +127,6 @@ def _convert(path: Path, numbering: Path | None, folder: Path) -> None:
   write_vectors(folder, ids, array)
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-  return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-
-
 def open_vectors(path: Path) -> EntityVectors:
   """plmx's folder, the folder of ERNIE's authors, or a text file of ids and numbers."""
   if (path / MANIFEST).is_file():
@@ -143,5 +139,5 @@ def open_vectors(path: Path) -> EntityVectors:
       f"{path} holds no entity vectors. Give a TransE run, its export, a folder with entity2id.txt "
       "and entity2vec.vec, or a text file with an id and its numbers on each line."
     )
-  identity = stamps(filter(None, (text, numbering)))
+  identity = files.stamps(filter(None, (text, numbering)))
   return cached(identity, str(path), functools.partial(_convert, text, numbering))
