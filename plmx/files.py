@@ -127,7 +127,7 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
   return check_version(read_json(path), path, kind, newest)
 
 
-def check_version(header: Any, path: Path, kind: str, newest: int) -> dict[str, Any]:
+def check_version(header: Any, path: PathLike, kind: str, newest: int) -> dict[str, Any]:
   if not isinstance(header, dict) or header.get("format") != kind:
     raise Error(f"{path} was not written by plmx as part of a {kind}. Point at another folder.")
   if header.get("format_version") not in range(1, newest + 1):

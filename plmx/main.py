@@ -13,13 +13,16 @@ def _run(arguments: argparse.Namespace) -> Any:
   from plmx.config.loading import experiment_name
 
   workdir = arguments.workdir or Path("runs", experiment_name(arguments.config))
-  return plmx.run(common.load_config(arguments), workdir)
+  config = common.load_config(arguments)
+  common.join_cluster(arguments)
+  return plmx.run(config, workdir)
 
 
 def main(argv: list[str] | None = None) -> int:
   parser = common.Parser(prog="python -m plmx.main", description=__doc__)
   common.add_config_arguments(parser)
-  parser.add_argument("--workdir", help="the run folder (default: runs/<experiment name>)")
+  parser.add_argument("--workdir", help="a folder or gs://... (default: runs/<experiment name>)")
+  common.add_cluster_arguments(parser)
   parser.set_defaults(run=_run)
   return common.execute(parser, argv)
 

@@ -5,10 +5,11 @@ import functools
 import io
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from plmx import files
+from plmx import files, log
 from plmx.errors import Error
 
 
@@ -30,6 +31,22 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     metavar="FILE[:VARIANT]",
     help="an experiment file, or the name of a shipped one; --config.KEY=VALUE changes a setting",
   )
+
+
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+  group = parser.add_argument_group(
+    "several hosts; on a TPU VM or under srun, these are not needed"
+  )
+  group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+  group.add_argument("--num_processes", type=positive, metavar="N")
+  group.add_argument("--process_id", type=int, metavar="I", help="from 0 to N - 1")
+
+
+def join_cluster(arguments: argparse.Namespace) -> None:
+  from plmx.train import cluster
+
+  if cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id):
+    arguments.leave = cluster.leave
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,11 +74,23 @@ def changed_experiment(experiment: str, flags: list[str]) -> Any:
 
 
 def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
-  """Calls the chosen `run` and prints its result as JSON: an iterator gives a line an item."""
+  """Calls the chosen `run`, and returns the exit status."""
   arguments, overrides = parser.parse_known_args(argv)
   if overrides and "config" not in arguments:
     parser.error(f"unrecognized arguments: {' '.join(overrides)}")
-  arguments.overrides = overrides
+  arguments.overrides, arguments.leave = overrides, None
+  try:
+    status = _print_result(arguments)
+  except Exception:
+    if not arguments.leave:
+      raise
+    traceback.print_exc()
+    status = 1
+  return arguments.leave(status) if arguments.leave else status
+
+
+def _print_result(arguments: argparse.Namespace) -> int:
+  """As JSON: an iterator gives a line an item."""
   if isinstance(sys.stdout, io.TextIOWrapper):
     sys.stdout.reconfigure(encoding="utf-8")  # JSON is, whatever the locale.
   try:
@@ -70,7 +99,7 @@ def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
       print(files.to_json(item))
     sys.stdout.flush()
   except Error as error:
-    print(f"plmx: error: {error}", file=sys.stderr)
+    log.error(str(error))
     return 2
   except KeyboardInterrupt:
     return 130

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int, UInt8, UInt64
 
-from plmx import files
+from plmx import files, log
 from plmx.data.tokenizer import Tokenizer
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
@@ -19,6 +20,8 @@ from plmx.errors import Error
 FORMAT, FORMAT_VERSION = "corpus", 1
 MANIFEST = "manifest.json"
 _MOST_HELD_OUT = 2000
+_ALWAYS_VERIFIED_BYTES = 1 << 28
+_UNSEALED_KEYS = {"format", "format_version", "summary", "tokenizer", "columns"}  # Still accepted.
 
 
 def hash_id(document_id: str) -> int:
@@ -27,6 +30,44 @@ def hash_id(document_id: str) -> int:
 
 def is_corpus(path: files.PathLike) -> bool:
   return Path(path, MANIFEST).is_file() and any(Path(path).glob("*.npy"))
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+  """With a checksum of its own."""
+  content = {key: value for key, value in manifest.items() if key != "sha256"}
+  return content | {"sha256": hashlib.sha256(files.to_json(content).encode()).hexdigest()}
+
+
+def tokenizer_hashes(folder: Path) -> dict[str, str]:
+  paths = filter(Path.exists, (folder / "tokenizer.json", folder / "tokenizer_config.json"))
+  return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+def npy_header(dtype: np.dtype, length: int) -> bytes:
+  """NumPy leaves room in it for any length, so it can be filled in last."""
+  header = io.BytesIO()
+  fields = {"descr": dtype.str, "fortran_order": False, "shape": (length,)}
+  np.lib.format.write_array_header_1_0(header, fields)
+  return header.getvalue()
+
+
+def _verify(path: Path, column: np.ndarray, expected: dict[str, Any]) -> None:
+  """A large column is read once on each host, and again whenever its file has been touched."""
+  proof = None
+  if column.nbytes > _ALWAYS_VERIFIED_BYTES:
+    state = repr((files.stamps([path]), path.stat().st_ctime_ns, expected)).encode()
+    proof = files.cache_folder("verified") / hashlib.sha256(state).hexdigest()[:24]
+    if proof.exists():
+      return
+    log.info(f"Verifying {path}, {column.nbytes / 1e9:,.1f} GB.")
+  header = npy_header(np.dtype(expected["dtype"]), expected["length"])
+  with open(path, "rb") as file:
+    if file.read(len(header)) != header:
+      raise ValueError("its header has changed")
+    if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+      raise ValueError("it does not match its checksum")
+  if proof:
+    proof.touch()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +98,8 @@ class Corpus:
     self.manifest: dict[str, Any] = files.read_versioned(
       self.path / MANIFEST, FORMAT, FORMAT_VERSION
     )
+    if set(self.manifest) != _UNSEALED_KEYS and self.manifest != sealed(self.manifest):
+      raise Error(f"{self.path / MANIFEST} is damaged. Copy or prepare the corpus again.")
     self.tokens: Int[np.ndarray, "T"] = self._column("tokens")
     self.word_starts: Bool[np.ndarray, "T"] = self._column("word_starts")
     self.sentence_bounds: Int[np.ndarray, "S+1"] = self._column("sentence_bounds")  # In tokens.
@@ -79,7 +122,8 @@ class Corpus:
       expected = self.manifest["columns"][name]["length"]
       if len(column) != expected:
         raise ValueError(f"{len(column)} entries, where the manifest says {expected}")
-    except (OSError, ValueError, EOFError, KeyError) as error:
+      _verify(path, column, self.manifest["columns"][name])
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
       raise Error(
         f"{path} is missing or damaged ({error}). Copy or prepare the corpus again."
       ) from None
@@ -96,8 +140,9 @@ class Corpus:
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer:
-    tokenizer = load_tokenizer(self.path)
-    if tokenizer.fingerprint != self.manifest["tokenizer"]["fingerprint"]:
+    tokenizer, stored = load_tokenizer(self.path), self.manifest["tokenizer"]
+    found = {"fingerprint": tokenizer.fingerprint, "files": tokenizer_hashes(self.path)}
+    if any(found[key] != stored.get(key, found[key]) for key in found):
       raise Error(
         f"The tokenizer files in {self.path} are not those it was prepared with. Restore them, or "
         "prepare the corpus again."

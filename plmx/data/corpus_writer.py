@@ -34,7 +34,7 @@ class TokenizedDocuments(NamedTuple):
 
 
 class _Column:
-  """A .npy file that grows. NumPy leaves room in the header to fill in the length later."""
+  """A .npy file that grows."""
 
   def __init__(self, path: Path, dtype: DTypeLike) -> None:
     self.path, self.dtype, self.length = path, np.dtype(dtype), 0
@@ -46,8 +46,7 @@ class _Column:
 
   def _write_header(self) -> None:
     with open(self.path, "r+b") as file:
-      header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length,)}
-      np.lib.format.write_array_header_1_0(file, header)
+      file.write(corpus.npy_header(self.dtype, self.length))
 
   def append(self, values: ArrayLike) -> None:
     array = np.ascontiguousarray(values, self.dtype)
@@ -122,10 +121,13 @@ class CorpusWriter:
       "format": corpus.FORMAT,
       "format_version": corpus.FORMAT_VERSION,
       "summary": summary,
-      "tokenizer": {"fingerprint": tokenizer.fingerprint},
+      "tokenizer": {
+        "fingerprint": tokenizer.fingerprint,
+        "files": corpus.tokenizer_hashes(self._folder),
+      },
       "columns": {name: column.finish() for name, column in sorted(columns.items())},
     }
-    files.write_json(self._folder / corpus.MANIFEST, manifest)
+    files.write_json(self._folder / corpus.MANIFEST, corpus.sealed(manifest))
     return summary
 
 
@@ -142,5 +144,5 @@ def replace_links(
   if summary["links"]:
     summary["dropped"]["links_of_the_source"] = summary["links"]
   summary["links"] = len(links)
-  files.write_json(draft / corpus.MANIFEST, manifest)
+  files.write_json(draft / corpus.MANIFEST, corpus.sealed(manifest))
   return summary

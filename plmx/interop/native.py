@@ -1,7 +1,7 @@
 """plmx's own folders: runs and orbax exports. Both describe their model in a model.json."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from plmx import files, plugins
+from plmx import checksums, files, plugins
 from plmx.data.knowledge.store import load_knowledge
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
@@ -29,6 +29,24 @@ FROZEN = "frozen"  # Beside the checkpoints: the parameters that never change.
 def steps_in(folder: Path) -> list[int]:
   """The steps that have a complete checkpoint, in order."""
   return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+
+
+def sealed_in(objects: Iterable[str]) -> list[int]:
+  """The same for a folder in a bucket, from the names of the objects below it."""
+  firsts = (name.removesuffix(f"/{checksums.NAME}") for name in objects)
+  return sorted(int(name) for name in firsts if name.isdigit())
+
+
+def model_files(objects: list[str]) -> list[str]:
+  """Of a folder in a bucket, what loading its model needs: not the optimizer or older weights."""
+  newest = [
+    f"{kept}/{step}/"
+    for kept in (BEST, CHECKPOINTS)
+    for step in sealed_in(name.removeprefix(f"{kept}/") for name in objects)[-1:]
+  ]
+  spare = (f"{BEST}/", f"{CHECKPOINTS}/", "tensorboard/", ".")
+  wanted = tuple(f"{step}{part}" for step in newest[:1] for part in (f"{PARAMS}/", checksums.NAME))
+  return [name for name in objects if name.startswith(wanted) or not name.startswith(spare)]
 
 
 def describe(settings: Mapping[str, Any], head: Head, pooling: Pooling | None) -> dict[str, Any]:
@@ -104,6 +122,12 @@ def restore(folder: Path) -> Params:
   import orbax.checkpoint as ocp
   from etils import epath
 
+  sealed, item = (folder.parent, f"{PARAMS}/") if folder.name == PARAMS else (folder, "")
+  if damage := checksums.damage(sealed, item):
+    raise Error(
+      f"The checkpoint {sealed} is damaged: {damage}. Restore it from a copy, or give an earlier "
+      "checkpoint's folder."
+    )
   # The handler, because a checkpointer warns about a folder that is one item of a checkpoint.
   handler, place = ocp.PyTreeCheckpointHandler(), epath.Path(folder.resolve())
   try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from plmx import files, plugins
+from plmx import files, plugins, storage
 from plmx.config.flat import to_plain
 from plmx.errors import Error
 from plmx.interop import hugging_face, native
@@ -21,6 +21,8 @@ _DTYPES = ("float32", "bfloat16", "float16")
 def open_model(source: files.PathLike) -> SavedModel:
   """A run folder, one of its checkpoints, an export, or a Hugging Face folder or id."""
   source = os.path.expanduser(source)
+  if storage.is_remote(source):
+    return dataclasses.replace(open_model(storage.fetch(source, native.model_files)), source=source)
   if Path(source).is_file():
     raise Error(f"{source} is a file, but a model is a folder. Give the folder that holds it.")
   model = native.read(Path(source)) if native.is_native(Path(source)) else hugging_face.read(source)

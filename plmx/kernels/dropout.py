@@ -55,7 +55,12 @@ def keep_pairs(
   independent, and the product breaks the tie between the four corners of a rectangle. It costs two
   operations a pair, which matters inside an attention kernel.
   """
-  return (row_bits[..., :, None] ^ column_bits[..., None, :]) * _GOLDEN >= _threshold(rate)
+  return keep_crossed(row_bits[..., :, None] ^ column_bits[..., None, :], rate)
+
+
+def keep_crossed(crossed: UInt32[Array, "..."], rate: float) -> Bool[Array, "..."]:
+  """`keep_pairs`, from the XOR of the two sides."""
+  return crossed * _GOLDEN >= _threshold(rate)
 
 
 @jax.tree_util.register_dataclass

@@ -14,6 +14,13 @@ def is_sharded() -> bool:
   return mesh.axis_names == AXES and mesh.size > 1
 
 
+def platform() -> str:
+  """`cpu`, `gpu` or `tpu`: what the code being traced is for, which need not be here."""
+  device = jax.sharding.get_abstract_mesh().abstract_device
+  name = jax.default_backend() if device is None else device.platform
+  return "gpu" if name in ("cuda", "rocm") else name
+
+
 def shard_by_row(x: Shaped[Array, "B ..."]) -> Shaped[Array, "B ..."]:
   """Pins an activation to its rows' devices, so that FSDP moves weights and not activations."""
   return jax.lax.with_sharding_constraint(x, PartitionSpec(ROWS)) if is_sharded() else x

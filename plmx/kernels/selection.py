@@ -1,7 +1,7 @@
 """The start-up check that lets a fused kernel run only where it has proved itself."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from plmx.errors import Error
+from plmx.kernels import mesh
 from plmx.kernels.attention import Attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import Sinusoids
@@ -102,11 +103,16 @@ def judge(trial: Callable[[Any], Callable[[], Any]], fused: Any, portable: Any) 
   )
 
 
-def choose(key: str, form: str, judge_fused: Callable[[], Verdict]) -> tuple[str, str]:
+def choose(
+  key: str, form: str, judge_fused: Callable[[], Verdict], platforms: Sequence[str] = ("gpu",)
+) -> tuple[str, str]:
   """What the setting `key` becomes on this device if it is `auto` or `fused`, and why."""
-  if jax.default_backend() != "gpu":
-    slow = "as set; without a GPU it runs in an interpreter, which is slow"
-    return ("fused", slow) if form == "fused" else ("xla", "the fused kernel needs a GPU")
+  if mesh.platform() not in platforms:
+    needed = " or ".join(platforms).upper().replace(" OR ", " or ")
+    slow = f"as set; without a {needed} it runs in an interpreter, which is slow"
+    return ("fused", slow) if form == "fused" else ("xla", f"the fused kernel needs a {needed}")
+  if mesh.platform() != jax.default_backend():
+    return "fused", "if it passes its check on the device"
   verdict = judge_fused()
   if form == "fused" and not verdict.correct:
     raise Error(f"{key} is fused, but {verdict.reason}. Set {key}=auto.")

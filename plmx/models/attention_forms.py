@@ -4,7 +4,7 @@ from typing import Any
 
 from plmx import plugins
 from plmx.errors import Error, suggestion
-from plmx.kernels import selection
+from plmx.kernels import mesh, selection
 from plmx.kernels.attention import Attention, reference_attention, xla_attention
 from plmx.kernels.two_stream import TwoStreamAttention, reference_two_stream, xla_two_stream
 from plmx.models.config import EncoderConfig
@@ -67,4 +67,12 @@ def choose_attention(config: EncoderConfig, length: int) -> tuple[Any, str]:
     trial = selection.attention_trial(shape, config.dtype, config.sinusoids, rate)
     return selection.judge(trial, fused_attention, xla_attention)
 
-  return selection.choose("model.attention", form, judge)
+  if mesh.platform() == "tpu":
+    from plmx.kernels.attention_tpu import LONGEST
+
+    if length + config.prompt_length > LONGEST:
+      reason = f"the TPU kernel takes rows of up to {LONGEST:,} tokens"
+      if form == "fused":
+        raise Error(f"model.attention is fused, but {reason}. Set model.attention=auto.")
+      return "xla", reason
+  return selection.choose("model.attention", form, judge, ("gpu", "tpu"))

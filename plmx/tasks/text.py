@@ -83,11 +83,6 @@ class TextTask(Task):
         f"Rows have {num_types} token types, but model.num_token_types is "
         f"{model.num_token_types}. Raise it."
       )
-    if model.num_heads % self.config.mesh.tensor:
-      raise Error(
-        f"model.num_heads ({model.num_heads}) is no multiple of mesh.tensor "
-        f"({self.config.mesh.tensor}). Lower mesh.tensor."
-      )
     self.encoder_config.check_length(self.config.data.seq_len)
     attention_function(self.encoder_config)
 

@@ -1,31 +1,41 @@
 """The weights that have scored best so far. They lie in best/STEP, with their scores."""
 
+import json
 import math
-import shutil
-from pathlib import Path
 from typing import Any
-
-import orbax.checkpoint as ocp
 
 from plmx import files
 from plmx.errors import Error, suggestion
-from plmx.interop.native import BEST, PARAMS, steps_in
+from plmx.interop.native import BEST, PARAMS
 from plmx.tasks.base import Tree
+from plmx.train import hosts
+from plmx.train.checkpoints import require_finite
+from plmx.train.shelf import Shelf
+from plmx.train.workdir import Workdir
 
 FORMAT, FORMAT_VERSION = "best scores", 1
 _SCORES = "scores.json"
 
 
 class Best:
-  """All its state is on disk, so a resumed run chooses as an unbroken one does."""
+  """It is all stored, so a resumed run chooses as an unbroken one does."""
 
-  def __init__(self, workdir: Path, metric: str | None) -> None:
-    self._folder, self.metric = workdir.resolve() / BEST, metric
+  def __init__(self, workdir: Workdir, metric: str | None) -> None:
+    self._shelf, self.metric = Shelf(workdir.root / BEST), metric
+    # `best_step` and the evaluation at that step.
+    self.kept: dict[str, Any] | None = hosts.on_leader(self._stored) if metric else None
 
-  def kept(self) -> dict[str, Any] | None:
-    """`best_step` and the evaluation at that step."""
-    for step in steps_in(self._folder)[-1:]:
-      stored = files.read_versioned(self._folder / str(step) / _SCORES, FORMAT, FORMAT_VERSION)
+  def _stored(self) -> dict[str, Any] | None:
+    self._shelf.sweep()
+    for step in self._shelf.steps()[-1:]:
+      place = self._shelf.folder / str(step)
+      if damage := self._shelf.damage(step):
+        raise Error(
+          f"{place} is damaged: {damage}. Restore it from a copy, or remove it to choose among "
+          "the steps to come."
+        )
+      stored = json.loads((place / _SCORES).read_text())
+      files.check_version(stored, place / _SCORES, FORMAT, FORMAT_VERSION)
       return {"best_step": step, **stored["scores"]}
     return None
 
@@ -41,19 +51,23 @@ class Best:
     """Of equal scores the later wins: a model that is stuck on one class still learns."""
     if not self.metric or not scores:
       return
-    merit, kept = self._merit(scores), self.kept()
+    merit, kept = self._merit(scores), self.kept
     # A run that died after keeping a step meets that step, and those before it, again.
-    if kept and (step <= kept["best_step"] or merit < self._merit(kept)):
+    if hosts.on_leader(
+      lambda: bool(kept and (step <= kept["best_step"] or merit < self._merit(kept)))
+    ):
       return
-    with files.new_folder(self._folder / str(step)) as draft, ocp.StandardCheckpointer() as saver:
-      saver.save(draft / PARAMS, params)
-      header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-      files.write_json(draft / _SCORES, header | {"scores": scores})
-      saver.wait_until_finished()
-    for other in self._folder.iterdir():
-      if other.name != str(step):
-        shutil.rmtree(other, ignore_errors=True)
+    require_finite(step, params)
+
+    def prune() -> None:
+      for other in self._shelf.steps()[:-1]:
+        self._shelf.remove(other)
+
+    record = {"format": FORMAT, "format_version": FORMAT_VERSION, "scores": scores}
+    self._shelf.save(step, {PARAMS: params}, {_SCORES: files.to_json(record, indent=2)}, prune)
+    hosts.on_each(self._shelf.wait)
+    self.kept = {"best_step": step, **scores}
 
   def restore(self, shapes: Tree) -> Tree:
-    with ocp.StandardCheckpointer() as checkpointer:
-      return checkpointer.restore(self._folder / str(steps_in(self._folder)[-1]) / PARAMS, shapes)
+    assert self.kept
+    return self._shelf.restore(self.kept["best_step"], PARAMS, shapes)

@@ -1,63 +1,86 @@
-"""Asynchronous orbax checkpoints. A step's folder appears only once it is complete."""
+"""A run's checkpoints: which to resume from, what goes into one, and which are kept."""
 
-import shutil
-from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
+import numpy as np
 
+from plmx import log
 from plmx.errors import Error
-from plmx.interop.native import CHECKPOINTS as FOLDER
-from plmx.interop.native import FROZEN, steps_in
+from plmx.interop.native import CHECKPOINTS, FROZEN, PARAMS
 from plmx.tasks.base import Tree
+from plmx.train import hosts
+from plmx.train.shelf import Shelf
 from plmx.train.step import State
-
-
-def saved_steps(workdir: Path) -> list[int]:
-  return steps_in(workdir / FOLDER)
+from plmx.train.workdir import Workdir
 
 
 def _items(state: State) -> dict[str, Tree]:
   """Parameters are an item of their own, so that they can be read without the rest."""
-  return {"params": state.params, "training": {"state": state._replace(params=None)}}
+  return {PARAMS: state.params, "training": {"state": state._replace(params=None)}}
+
+
+def require_finite(step: int, params: Tree) -> None:
+  """A finite gradient can still overflow a weight."""
+  shards = (s for x in jax.tree.leaves(params) for s in x.addressable_shards if not s.replica_id)
+  if not all(hosts.gather(all(np.isfinite(shard.data).all() for shard in shards))):
+    raise Error(
+      f"After step {step} some weights are not finite, so they were not saved. Lower "
+      "optimizer.learning_rate."
+    )
 
 
 class Checkpoints:
-  def __init__(self, workdir: Path, keep: int) -> None:
-    self._workdir = workdir.resolve()
-    for leftover in self._workdir.glob(f"**/*{ocp.utils.TMP_DIR_SUFFIX}*"):
-      shutil.rmtree(leftover, ignore_errors=True)
-    options = ocp.CheckpointManagerOptions(max_to_keep=keep)
-    self._manager = ocp.CheckpointManager(self._workdir / FOLDER, options=options)
+  def __init__(self, workdir: Workdir) -> None:
+    self._shelf, self._top = Shelf(workdir.root / CHECKPOINTS), Shelf(workdir.root)
 
-  def save(self, step: int, state: State, frozen: Tree) -> None:
-    """Returns once `state` is copied off the devices; the files are written in the background."""
-    if jax.tree.leaves(frozen) and not (self._workdir / FROZEN).exists():
-      with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(self._workdir / FROZEN, {"params": frozen})
-    items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
-    self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+  def steps(self) -> list[int]:
+    return self._shelf.steps()
 
-  def restore(self, step: int, state_shapes: State, frozen_shapes: Tree) -> tuple[State, Tree]:
-    """Onto the shardings of the shapes, whatever mesh wrote the checkpoint."""
-    items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(state_shapes).items()}
-    place, frozen = self._workdir / FROZEN, frozen_shapes
-    try:
-      if jax.tree.leaves(frozen_shapes):
-        with ocp.StandardCheckpointer() as checkpointer:
-          frozen = checkpointer.restore(place, {"params": frozen_shapes})["params"]
-      place = self._workdir / FOLDER / str(step)
-      restored: Any = self._manager.restore(step, args=ocp.args.Composite(**items))
-    except (
-      Exception
-    ) as error:  # Orbax reports damage with many types, the bare Exception among them.
+  def newest_whole(self) -> int:
+    """The step to resume from, or 0. Newer checkpoints that are damaged are set aside."""
+    self._top.sweep()
+    self._shelf.sweep()
+    damaged: dict[int, str] = {}
+    if self._top.has(FROZEN) and (damage := self._top.damage(FROZEN)):
+      raise Error(f"{self._top.folder / FROZEN} is damaged: {damage}. Restore it from a copy.")
+    for step in reversed(self.steps()):
+      if damage := self._shelf.damage(step):
+        damaged[step] = f"The checkpoint {self._shelf.folder / str(step)} is damaged: {damage}."
+        continue
+      for newer, message in damaged.items():
+        log.warn(f"{message} It is now {self._shelf.set_aside(newer)}, and step {step} is used.")
+      return step
+    if damaged:
       raise Error(
-        f"The checkpoint {place} cannot be read ({str(error).strip()[:200]}). Restore it from a "
-        "copy, or move it away to resume from the one before."
-      ) from None
-    return restored["training"]["state"]._replace(params=restored["params"]), frozen
+        f"{' '.join(damaged.values())} There is no whole one. Restore one from a copy, or remove "
+        f"{self._shelf.folder} to start again."
+      )
+    return 0
+
+  def save(self, step: int, state: State, frozen: Tree, config: Any) -> None:
+    """Returns once `state` is copied off the devices; the files are written in the background."""
+    require_finite(step, state.params)
+    if jax.tree.leaves(frozen) and not hosts.on_leader(lambda: self._top.has(FROZEN)):
+      self._top.save(FROZEN, {"": {PARAMS: frozen}})
+      self._top.wait()
+
+    def prune() -> None:
+      for old in self.steps()[: -config.keep_checkpoints]:
+        if not config.keep_every or old % config.keep_every:
+          self._shelf.remove(old)
+
+    self._shelf.save(step, _items(state), then=prune)
+
+  def restore(self, step: int, state_shapes: State, frozen: Tree) -> tuple[State, Tree]:
+    if jax.tree.leaves(frozen):
+      frozen = self._top.restore(FROZEN, "", {PARAMS: frozen})[PARAMS]
+    params, rest = (self._shelf.restore(step, *item) for item in _items(state_shapes).items())
+    return rest["state"]._replace(params=params), frozen
+
+  def check(self) -> None:
+    self._shelf.check()
 
   def close(self) -> None:
     """Waits for the last save."""
-    self._manager.close()
+    self._shelf.wait()

@@ -56,12 +56,12 @@ def memory_limit(device: Any) -> int:
 @functools.cache
 def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float:
   """The denominator of MFU: the published peak, or where none is known, a timed matrix product."""
-  device = mesh.local_devices[0]
+  device = mesh.devices.flat[0]
   for name, teraflops in _PEAK_TERAFLOPS.items():
     if name in device.device_kind:
       return teraflops * 1e12 * mesh.size
   on_host = device.platform == "cpu"
   size = 1024 if on_host else 8192
-  matrix = jnp.ones((size, size), "float32" if on_host else dtype, device=device)
+  matrix = jnp.ones((size, size), "float32" if on_host else dtype, device=mesh.local_devices[0])
   chips = jax.process_count() if on_host else mesh.size  # A host's CPU devices share its cores.
   return chips * 2 * size**3 / best_seconds(lambda: matrix @ matrix)

@@ -50,5 +50,8 @@ class History:
       if math.isfinite(value):
         self._board.add_scalar(name, value, step)
 
+  def flush(self) -> None:
+    self._board.flush()
+
   def close(self) -> None:
     self._board.close()

@@ -1,67 +1,66 @@
 """The training loop: when to log, evaluate, save and stop."""
 
 import contextlib
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from plmx import files, log
+from plmx import log
 from plmx.errors import Error
 from plmx.tasks.base import Tree
-from plmx.train import run_folder
+from plmx.train import faults, hosts
 from plmx.train.best import Best
 from plmx.train.checkpoints import Checkpoints
-from plmx.train.history import History
 from plmx.train.progress import Progress
-from plmx.train.report import write_report
+from plmx.train.records import Profile, Records
 from plmx.train.stepping import new_pace, run_steps
 from plmx.train.trainer import Trainer
+from plmx.train.workdir import Workdir
 
 _MOST_SKIPPED_IN_A_ROW = 30  # More than float16 needs to bring its loss scale down to 1.
-_SECONDS_BETWEEN_REPORTS = 120
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-  """Holds back a first Ctrl-C or SIGTERM until the block has ended. A second acts at once."""
-  received: list[int] = []
-  is_main = threading.current_thread() is threading.main_thread()
-  previous: dict[Any, Any] = {
-    number: signal.getsignal(number)
-    for number in (signal.SIGINT, signal.SIGTERM)
-    if is_main and signal.getsignal(number) != signal.SIG_IGN
-  }
-
-  def restore() -> None:
-    for number, handler in previous.items():
-      signal.signal(number, handler)
-
-  def note(number: int, _: Any) -> None:
-    received.append(number)
-    restore()
-
-  for number in previous:
-    signal.signal(number, note)
-  try:
-    yield received
-  finally:
-    restore()
-  if received:
-    signal.raise_signal(received[0])
+_OVERDUE = 1  # Below every signal's number, with which it shares a poll.
 
 
 def _is_due(step: int, interval: int) -> bool:
   return interval > 0 and step % interval == 0
 
 
+class _Calendar:
+  """What happens after which step. Signals and the clock differ by host, so they are polled."""
+
+  def __init__(self, config: Any, last: int, signals: list[int]) -> None:
+    self._config, self._last, self._signals = config, last, signals
+    self._poll, self._saved_at, self._unplanned = hosts.Poll(), time.monotonic(), 0
+
+  def evaluates(self, step: int) -> bool:
+    return step == self._config.steps or _is_due(step, self._config.eval_every)
+
+  def logs(self, step: int) -> bool:
+    return self.evaluates(step) or step == 1 or _is_due(step, self._config.log_every)
+
+  def saves(self, step: int) -> bool:
+    intervals = self._config.checkpoint_every, self._config.keep_every
+    return step in (self._last, self._unplanned) or any(_is_due(step, n) for n in intervals)
+
+  def stops(self, step: int) -> bool:
+    return step == self._last
+
+  def pauses(self, step: int) -> bool:
+    """To be asked once for each step, before the rest."""
+    overdue = 0 < self._config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
+    wish = self._poll.ask(self._signals[0] if self._signals else _OVERDUE * overdue)
+    if wish > _OVERDUE:
+      self._signals.append(wish)
+      self._last = step
+    if wish or self.saves(step):
+      self._unplanned, self._saved_at = step, time.monotonic()
+    return self.logs(step) or self.saves(step)
+
+
 def _final_scores(
   trainer: Trainer, best: Best, params: Tree, frozen: Tree, scores: dict[str, float]
 ) -> dict[str, Any]:
   """Those of the weights that the run hands on, which alone meet the test rows."""
-  if not (kept := best.kept()):
+  if not (kept := best.kept):
     return scores | trainer.test(params, frozen)
   log.info(f"The run's model is that of step {kept['best_step']}, the best by {best.metric}.")
   if trainer.task.for_test() is None:
@@ -69,41 +68,31 @@ def _final_scores(
   return kept | trainer.test(best.restore(trainer.state_shapes.params), frozen)
 
 
-def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
+def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
   """Trains from the checkpoint of step `first`, or from new weights if that is 0, to `last`."""
-  config = trainer.config
+  config, checkpoints = trainer.config, Checkpoints(workdir)
   with contextlib.ExitStack() as stack:
 
     def closing(resource: Any) -> Any:
-      stack.callback(resource.close)
-      return resource
+      return stack.enter_context(contextlib.closing(resource))
 
-    checkpoints = Checkpoints(workdir, config.keep_checkpoints)
+    watch = stack.enter_context(faults.Watch(config))
+    trainer.report = watch.now
     if first:
       state, frozen = checkpoints.restore(first, trainer.state_shapes, trainer.frozen_shapes)
     else:
       state, frozen = trainer.init()
     best, pace = Best(workdir, trainer.task.best_by), new_pace(trainer)
-    signals = stack.enter_context(_deferred_signals())
+    calendar = _Calendar(config, last, stack.enter_context(faults.deferred_signals()))
     closing(checkpoints)
-    history, progress = closing(History(workdir, first)), closing(Progress(first, last))
+    records, progress = closing(Records(workdir, first)), closing(Progress(first, last))
+    profile = closing(Profile(workdir, first + 1, config.profile_steps))
     if trainer.starts_pretrained and (scores := trainer.evaluate(state.params, frozen)):
       progress.show_evaluation(0, scores)
-      history.write(0, scores)
-    saved_at = reported_at = time.monotonic()
-
-    def is_evaluated(step: int) -> bool:
-      return step == config.steps or _is_due(step, config.eval_every)
-
-    def is_logged(step: int) -> bool:
-      return is_evaluated(step) or step == 1 or _is_due(step, config.log_every)
-
-    def is_saved(step: int) -> bool:
-      overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - saved_at
-      return bool(signals) or overdue or _is_due(step, config.checkpoint_every)
+      records.write(0, scores)
 
     def pauses(step: int) -> bool:
-      return step == first + 1 or is_logged(step) or is_saved(step)
+      return calendar.pauses(step) or step == first + 1 or profile.turns_at(step)
 
     for done in closing(run_steps(trainer, state, frozen, first, last, pauses)):
       step, metrics = done.step, done.metrics
@@ -112,12 +101,14 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
           f"The loss or gradient was not finite in the {_MOST_SKIPPED_IN_A_ROW} steps up to step "
           f"{step}, so none was applied. Lower optimizer.learning_rate, or set model.dtype=float32."
         )
-      evaluates, logs = is_evaluated(step), is_logged(step)
+      evaluates, logs = calendar.evaluates(step), calendar.logs(step)
       pace.add(done.tokens, done.seconds, done.waiting)
       progress.show(step, metrics["loss"], pace, logs)
+      checkpoints.check()
       if done.state is None:
         continue
 
+      profile.after(step)
       scores = {}
       if evaluates or step == last:
         scores = trainer.evaluate(done.state.params, frozen)
@@ -126,25 +117,25 @@ def train(trainer: Trainer, workdir: Path, first: int, last: int) -> None:
           best.offer(step, done.state.params, scores)
         ends = step == config.steps
         result = _final_scores(trainer, best, done.state.params, frozen, scores) if ends else scores
-        files.write_json(workdir / run_folder.RESULT, {"step": step, **result})
+        records.write_result(step, result)
       if logs:
         # The scores at `stop_at_step` stay out, so that the history equals an unbroken run's.
         rate = trainer.learning_rate(max(step - 1 - int(metrics["skipped_steps"]), 0))
-        history.write(
-          step, metrics | {"learning_rate": rate} | pace.rates() | (scores if evaluates else {})
-        )
+        values = metrics | {"learning_rate": rate} | pace.rates() | (scores if evaluates else {})
+        records.write(step, values, trainer.plots)
         pace = pace.restarted()
-
-      stops = step == last or bool(signals)
-      if stops or is_saved(step):
-        checkpoints.save(step, done.state, frozen)
-        saved_at = time.monotonic()
-      if stops or (logs and time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS):
-        write_report(workdir, trainer.plots)
-        reported_at = time.monotonic()
-      if stops:
+      if calendar.saves(step):
+        watch.now(f"saving step {step}")
+        if step == config.steps:
+          records.publish(trainer.plots)
+        records.send()  # A checkpoint must never be ahead of what people read.
+        checkpoints.save(step, done.state, frozen, config)
+      if calendar.stops(step):
         break
+    profile.close()
+    hosts.on_each(checkpoints.close)
     if step < config.steps:
+      hosts.on_each(lambda: records.publish(trainer.plots))
       log.info(
         f"Stopped and saved at step {step} of {config.steps}. Run again to go on from there."
       )

@@ -1,6 +1,7 @@
 """Finds the largest micro-batch that fits in a device's memory."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,12 @@ def bytes_needed(compiled: jax.stages.Compiled) -> int:
   held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
   # TPUs count scratch space only in the peak.
   return max(held + memory.temp_size_in_bytes, memory.peak_memory_in_bytes)
+
+
+def bytes_refused(message: str) -> int:
+  """What a TPU's compiler says that a step would have needed, or 0."""
+  found = re.search(r"(?:Used |\()([\d.]+)G(?: of|\) exceeds)", message)
+  return int(float(found[1]) * 2**30) if found else 0
 
 
 def largest_that_fits(

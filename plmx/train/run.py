@@ -1,14 +1,17 @@
 """`plmx.run`: starts a run, resumes it, or finds it finished."""
 
-from pathlib import Path
 from typing import Any
 
+import jax
+
 from plmx import files, log
-from plmx.train import hardware, loop, optimizers, run_folder
-from plmx.train.checkpoints import saved_steps
+from plmx.tasks.base import Task
+from plmx.train import hardware, hosts, loop, optimizers, run_folder
+from plmx.train.checkpoints import Checkpoints
 from plmx.train.progress import duration
 from plmx.train.stepping import new_pace
 from plmx.train.trainer import Trainer, make_task
+from plmx.train.workdir import Workdir
 
 _MANY_PASSES = 100
 
@@ -39,30 +42,47 @@ def _announce(trainer: Trainer) -> None:
     )
 
 
+def _has_a_model(workdir: Workdir) -> bool:
+  """Whether its own weights can stand in for `init_from`. Refuses a folder that is no run's."""
+  workdir.pull()
+  record = run_folder.read_record(workdir.local, str(workdir))
+  return bool(record and record.get("init_from") and Checkpoints(workdir).steps())
+
+
+def _adopt(workdir: Workdir, task: Task, devices: str) -> None:
+  if record := run_folder.read_record(workdir.local, str(workdir)):
+    run_folder.adopt(str(workdir), record, task, devices)
+
+
+def _record(workdir: Workdir, task: Task, devices: str) -> None:
+  run_folder.write_record(workdir.local, task, devices)
+  task.save_assets(workdir.local)
+  workdir.push()
+
+
 def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
   """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
-  workdir = Path(workdir)
-  record = run_folder.read_record(workdir)  # A wrong folder is refused before data is prepared.
-  resumes = record and record.get("init_from") and saved_steps(workdir)
-  task, mesh = make_task(config, workdir if resumes else None)
+  place = Workdir(workdir)
+  resumes = hosts.on_leader(lambda: _has_a_model(place))  # Before any data is prepared.
+  task, mesh = hosts.on_each(lambda: make_task(config, str(place) if resumes else None))
   config, devices = task.config, hardware.describe_devices(mesh)
-  with run_folder.locked(workdir):
-    if record := run_folder.read_record(workdir):
-      run_folder.adopt(workdir, record, task, devices)
-    first = max(saved_steps(workdir), default=0)
+  if jax.process_count() > 1:
+    hosts.require_same(run_folder.identity(task))
+  with place.claimed():
+    hosts.settle(config, lambda: _adopt(place, task, devices) if hosts.is_leader() else None)
+    first = hosts.on_leader(Checkpoints(place).newest_whole)
     last = min(config.stop_at_step or config.steps, config.steps)
     if first >= config.steps:
-      log.info(f"{workdir} has already finished its {config.steps} steps.")
+      log.info(f"{place} has already finished its {config.steps} steps.")
     elif first >= last:
-      log.info(f"{workdir} is already at step {first}. Raise or remove stop_at_step to go on.")
+      log.info(f"{place} is already at step {first}. Raise or remove stop_at_step to go on.")
     else:
       if first:
-        log.info(f"Resuming {workdir} from step {first}.")
+        log.info(f"Resuming {place} from step {first}.")
       trainer = Trainer(task, mesh, resumes=first > 0)
-      run_folder.write_record(workdir, task, devices)
-      task.save_assets(workdir)
+      hosts.on_leader(lambda: _record(place, task, devices))
       _announce(trainer)
-      loop.train(trainer, workdir, first, last)
-      log.info(f"The curves are in {workdir / 'report.html'}")
-    result = workdir / run_folder.RESULT
-    return files.read_json(result) if result.exists() else {"step": first}
+      loop.train(trainer, place, first, last)
+      log.info(f"The curves are in {place}/report.html")
+    result = place.local / run_folder.RESULT
+    return hosts.on_leader(lambda: files.read_json(result) if result.exists() else {"step": first})

@@ -1,11 +1,7 @@
-"""A run folder's config.json: who may use the folder, and what a resumed run may change."""
+"""A run folder's config.json: what it records, and what a resumed run may change."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 import plmx
 from plmx import files, plugins
@@ -25,31 +21,15 @@ _FOR_THESE_DEVICES = {
 }
 
 
-def read_record(workdir: Path) -> dict[str, Any] | None:
+def read_record(workdir: Path, name: str | None = None) -> dict[str, Any] | None:
   """The folder's config.json, or None if the folder is new."""
   if (workdir / CONFIG).exists():
     return files.read_versioned(workdir / CONFIG, FORMAT, FORMAT_VERSION)
   if workdir.is_file() or any(not path.name.startswith(".") for path in workdir.glob("*")):
     raise Error(
-      f"{workdir} exists, but is neither a run folder nor empty. Choose another --workdir."
+      f"{name or workdir} exists, but is neither a run folder nor empty. Choose another --workdir."
     )
   return None
-
-
-@contextlib.contextmanager
-def locked(workdir: Path) -> Iterator[None]:
-  """Keeps other processes out. The system lifts the lock however this one ends."""
-  lock = filelock.FileLock(files.make_folder(workdir) / ".lock", blocking=False)
-  try:
-    lock.acquire()
-  except filelock.Timeout:
-    raise Error(
-      f"{workdir} is in use by another run. Stop that one, or choose another --workdir."
-    ) from None
-  try:
-    yield
-  finally:
-    lock.release()
 
 
 def _fingerprints(task: Task) -> dict[str, str | None]:
@@ -60,6 +40,14 @@ def _fingerprints(task: Task) -> dict[str, str | None]:
     if key in settings and settings[key].is_code and plugins.is_custom(value)
   }
   return {**task.fingerprints(), **code}
+
+
+def identity(task: Task) -> dict[str, Any]:
+  """What the hosts of one job must have in common. Data counts by its content, not its path."""
+  hashes = _fingerprints(task)
+  settings = {k: v for k, v in flatten(to_plain(task.config)).items() if k not in hashes}
+  contents = {f"The content of {key}": value for key, value in hashes.items()}
+  return {"plmx's version": plmx.__version__, **settings, **contents}
 
 
 def write_record(workdir: Path, task: Task, devices: str) -> None:
@@ -74,7 +62,7 @@ def stored_settings(record: dict[str, Any]) -> dict[str, Any]:
   return flatten({key: value for key, value in record.items() if key not in _HEADER})
 
 
-def adopt(workdir: Path, record: dict[str, Any], task: Task, devices: str) -> None:
+def adopt(workdir: str, record: dict[str, Any], task: Task, devices: str) -> None:
   """Gives the task's `auto` settings their stored values, and refuses a change of meaning."""
   stored, settings = stored_settings(record), all_settings()
   now = flatten(to_plain(task.config))

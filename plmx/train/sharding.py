@@ -1,6 +1,7 @@
 """The device mesh, and where parameters and batches lie on it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,9 +20,22 @@ _TENSOR_AXIS = {"query": 1, "key": 1, "value": 1, "up": 1, "output": 0, "down": 
 _SMALLEST_SHARDED = 4096  # Below this many numbers, gathering costs more than splitting saves.
 
 
-def make_mesh(settings: Any) -> Mesh:
+def _across_slices(sizes: list[int], devices: Sequence[Any], slices: int) -> np.ndarray:
+  """Only gradients cross the slow network between slices."""
+  if sizes[0] % slices:
+    raise Error(
+      f"mesh.data is {sizes[0]}, which the {slices} slices cannot share. Keep mesh.fsdp times "
+      f"mesh.tensor within one slice's {len(devices) // slices} chips."
+    )
+  within = [sizes[0] // slices, *sizes[1:]]
+  return mesh_utils.create_hybrid_device_mesh(
+    within, [slices, 1, 1], devices, allow_split_physical_axes=True
+  )
+
+
+def make_mesh(settings: Any, devices: Sequence[Any]) -> Mesh:
   """From `config.mesh`, whose -1 is filled in."""
-  devices, sizes = jax.devices(), [settings[axis] for axis in AXES]
+  sizes = [settings[axis] for axis in AXES]
   fixed = math.prod(size for size in sizes if size > 0)
   if -1 in sizes and sizes[0] == -1 and sizes.count(-1) == 2:
     sizes[0] = 1  # mesh.data is -1 by default, so an axis that the user set to -1 comes first.
@@ -34,9 +48,15 @@ def make_mesh(settings: Any) -> Mesh:
   sizes = [len(devices) // fixed if size == -1 else size for size in sizes]
   settings.update(dict(zip(AXES, sizes, strict=True)))
   if math.prod(sizes) < len(devices):
-    log.warn(f"The mesh uses {math.prod(sizes)} of the {len(devices)} devices.")
+    used = f"The mesh uses {math.prod(sizes)} of the {len(devices)} devices."
+    if jax.process_count() > 1:
+      raise Error(f"{used} Several hosts must use all. Set mesh.data=-1.")
+    log.warn(used)
     return Mesh(np.reshape(devices[: math.prod(sizes)], sizes), AXES)
-  return Mesh(mesh_utils.create_device_mesh(sizes, allow_split_physical_axes=True), AXES)
+  slices = len({getattr(device, "slice_index", 0) for device in devices})
+  if slices > 1 and devices[0].platform == "tpu":  # GPUs are in their hosts' order already.
+    return Mesh(_across_slices(sizes, devices, slices), AXES)
+  return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), AXES)
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -44,8 +64,14 @@ def row_shards(mesh: Mesh) -> int:
   return mesh.shape[DATA] * mesh.shape[FSDP]
 
 
-def check_batch(batch_size: int, microbatch_size: int, mesh: Mesh) -> None:
-  shards = row_shards(mesh)
+def check(config: Any, mesh: Mesh) -> None:
+  """That the rows and the heads divide among the devices."""
+  batch_size, microbatch_size, shards = config.batch_size, config.microbatch_size, row_shards(mesh)
+  if (heads := config.model.get("num_heads", 0)) % mesh.shape[TENSOR]:
+    raise Error(
+      f"model.num_heads ({heads}) is no multiple of mesh.tensor ({mesh.shape[TENSOR]}). Lower "
+      "mesh.tensor."
+    )
   if batch_size % shards:
     raise Error(
       f"batch_size is {batch_size}, which {shards} devices cannot share evenly. Use a multiple of "
@@ -94,4 +120,11 @@ def put_rows(rows: Tree, mesh: Mesh) -> Tree:
   """The global batch on the devices, from this process's rows of it."""
   return jax.tree.map(
     lambda x: jax.make_array_from_process_local_data(by_row(mesh), np.asarray(x)), rows
+  )
+
+
+def put_whole(values: Tree, mesh: Mesh) -> Tree:
+  """On every device. Unlike `jax.device_put` it asks no other host, so any thread may call it."""
+  return jax.tree.map(
+    lambda x: jax.make_array_from_process_local_data(replicated(mesh), np.asarray(x)), values
   )

@@ -55,10 +55,12 @@ def run_steps(
     start = clock()
     for step in range(first + 1, last + 1):
       asked = clock()
+      trainer.report(f"making the batch of step {step}")
       inputs = next(batches)
       waiting = clock() - asked
+      trainer.report(f"running step {step}")
       state, metrics = trainer.step(state, frozen, inputs)
-      stays = step == last or pauses(step)
+      stays = pauses(step) or step == last
       queued.append(Stepped(step, state if stays else None, metrics, inputs.tokens, 0, waiting))
       while len(queued) > (0 if stays else 1):
         done = queued.popleft()

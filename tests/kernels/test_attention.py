@@ -86,7 +86,11 @@ def test_reference_equals_a_literal_double_loop(relative):
   )
 
 
-@pytest.mark.parametrize("form", [xla_attention, fused_attention], ids=["xla", "fused"])
+tpu_attention = functools.partial(fused_attention, platform="tpu")
+FAST_FORMS = {"xla": xla_attention, "gpu": fused_attention, "tpu": tpu_attention}
+
+
+@pytest.mark.parametrize("form", FAST_FORMS.values(), ids=FAST_FORMS)
 @pytest.mark.parametrize(
   "relative, num_queries, num_keys, width, rate",
   [
@@ -99,6 +103,7 @@ def test_reference_equals_a_literal_double_loop(relative):
     (Sinusoids(4), 215, 70, 16, 0.1),
     (Sinusoids(None), 100, 141, 32, 0.1),
     (Sinusoids(64), 1, 1, 8, 0.0),
+    (Sinusoids(64), 512, 512, 128, 0.1),
     (None, 97, 141, 32, 0.1),
   ],
 )
@@ -107,7 +112,7 @@ def test_fast_forms_match_the_reference(form, relative, num_queries, num_keys, w
   assert_forms_agree(form, reference_attention, relative, inputs)
 
 
-@pytest.mark.parametrize("form", [reference_attention, xla_attention, fused_attention])
+@pytest.mark.parametrize("form", [reference_attention, *FAST_FORMS.values()])
 def test_a_row_of_padding_gives_zeros_both_ways(form):
   arrays, cotangent, masks, _ = operands(9, 9, 16, 0)
   results = both_ways(form, Sinusoids(4), arrays, cotangent, [0 * m for m in masks], None)

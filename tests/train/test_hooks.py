@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import plmx
+from plmx.interop.native import steps_in
 from plmx.train import microbatch
-from plmx.train.checkpoints import saved_steps
 from plmx.train.stepping import run_steps
 from plmx.train.trainer import Trainer, make_task
 from tests import support
@@ -65,7 +65,7 @@ def test_steps_that_are_queued_ahead_keep_their_own_metrics_and_pauses_their_sta
 def test_the_clock_saves_between_logged_steps(tmp_path):
   changes = {"log_every": 50, "checkpoint_minutes": 1e-9, "keep_checkpoints": 9}
   plmx.run(support.changed(toy_config(toy_tasks.Weighted), **changes), tmp_path)
-  assert saved_steps(tmp_path) == [1, 2, 3, 4]
+  assert steps_in(tmp_path / "checkpoints") == [1, 2, 3, 4]
 
 
 def test_frozen_parameters_are_saved_once_and_have_no_optimizer_state(tmp_path):

@@ -11,9 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
     "--steps", type=common.positive, default=10, metavar="N", help="steps to time (default: 10)"
   )
+  common.add_cluster_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> Any:
   from plmx.train.bench import bench
 
-  return bench(common.load_config(arguments), arguments.steps)
+  config = common.load_config(arguments)
+  common.join_cluster(arguments)
+  return bench(config, arguments.steps)

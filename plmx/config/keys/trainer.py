@@ -48,7 +48,24 @@ SETTINGS = {
     float, 15.0, "Also save when this long has passed; 0 never does.", at_least(0), may_change=True
   ),
   "keep_checkpoints": Setting(
-    int, 2, "How many checkpoints are kept.", at_least(1), may_change=True
+    int, 2, "How many of the last checkpoints are kept.", at_least(1), may_change=True
+  ),
+  "keep_every": Setting(
+    int, 0, "Also save and keep each step that is a multiple of this.", at_least(0), may_change=True
+  ),
+  "stall_minutes": Setting(
+    float,
+    30.0,
+    "On several hosts, a step or a save that takes this long ends the job; 0 waits for ever.",
+    at_least(0),
+    may_change=True,
+  ),
+  "profile_steps": Setting(
+    int,
+    0,
+    "Trace this many steps, after the first of each start, into `tensorboard/`.",
+    at_least(0),
+    may_change=True,
   ),
   "deterministic": Setting(
     bool,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import orbax.checkpoint as ocp
 
+from plmx import checksums
 from plmx.interop import native, outputs
 from plmx.interop.saved import SavedModel
 from plmx.interop.sources import open_to_run
@@ -22,6 +23,7 @@ whole model, and `init_from` takes this folder."""
 def write(model: SavedModel, folder: Path, max_length: int) -> str:
   with ocp.StandardCheckpointer() as checkpointer:
     checkpointer.save(folder / native.PARAMS, model.params)
+  checksums.seal(folder, native.PARAMS)
   native.write_description(folder, model.stored_settings, model.head, model.pooling)
   return _USE
 

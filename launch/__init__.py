@@ -1,0 +1,1 @@
+"""Launchers: thin layers on gcloud, Slurm and SkyPilot."""

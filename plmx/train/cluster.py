@@ -1,0 +1,121 @@
+"""Joins this process to the others of its job. A plain local run joins nothing, and asks nobody."""
+
+import contextlib
+import glob
+import importlib.util
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+
+from plmx import log
+from plmx.errors import Error
+
+_LEAVING_SECONDS = 10
+
+
+def _by_hand(coordinator: str | None, count: int | None, number: int | None) -> dict[str, Any]:
+  if coordinator is None or count is None or number is None:
+    raise Error("--coordinator, --num_processes and --process_id go together. Give all three.")
+  host, _, port = coordinator.rpartition(":")
+  if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+    raise Error(f"--coordinator is {coordinator!r}. Write HOST:PORT, where HOST runs process 0.")
+  if not 0 <= number < count:
+    raise Error(f"--process_id is {number}. Of {count} processes, it must be 0 to {count - 1}.")
+  is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+  return {
+    "coordinator_address": coordinator,
+    "coordinator_bind_address": coordinator if is_loopback else None,  # None is every interface.
+    "num_processes": count,
+    "process_id": number,
+    "cluster_detection_method": "deactivate",
+  }
+
+
+def _tasks_on_this_node(env: Mapping[str, str]) -> int:
+  """Slurm writes 8 tasks on each of two nodes and 4 on a third as 8(x2),4."""
+  groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+  each = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+  return each[int(env["SLURM_NODEID"])]
+
+
+def _slurm_gpus(env: Mapping[str, str]) -> list[int] | None:
+  """This task's share of the GPUs that it sees. Left alone, JAX would take just one."""
+  visible = len([name for name in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+  tasks, place = _tasks_on_this_node(env), int(env["SLURM_LOCALID"])
+  on_node = int(env.get("SLURM_GPUS_ON_NODE", visible))
+  if "SLURM_GPUS_PER_TASK" in env or visible < on_node:  # Slurm has shared them out already.
+    return list(range(visible)) or None
+  if visible % tasks:
+    raise Error(f"{tasks} tasks cannot share a node's {visible} GPUs. Use --ntasks-per-node=1.")
+  share = visible // tasks
+  return list(range(place * share, (place + 1) * share)) or None
+
+
+def _has_tpu(env: Mapping[str, str]) -> bool:
+  wanted = "tpu" in (env.get("JAX_PLATFORMS") or "tpu")
+  has_chips = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+  return wanted and has_chips and importlib.util.find_spec("libtpu") is not None
+
+
+def job_of(
+  env: Mapping[str, str],
+  coordinator: str | None = None,
+  count: int | None = None,
+  number: int | None = None,
+) -> dict[str, Any] | None:
+  """The arguments for JAX's distributed runtime, or None for a process that is alone."""
+  if (coordinator, count, number) != (None, None, None):
+    job = _by_hand(coordinator, count, number)
+    return job if job["num_processes"] > 1 else None
+  if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # Only within srun.
+    job = {"cluster_detection_method": "slurm"}
+    if env["SLURM_STEP_NUM_NODES"] == "1":
+      address = f"127.0.0.1:{61440 + int(env['SLURM_JOB_ID']) % 4096}"
+      job = _by_hand(address, int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_PROCID"]))
+    return job | {"local_device_ids": _slurm_gpus(env)}
+  # Colab and Kaggle name their one host, and have no metadata server to ask for others.
+  is_one_host = env.get("TPU_WORKER_HOSTNAMES") and "," not in env["TPU_WORKER_HOSTNAMES"]
+  is_alone = (is_one_host or env.get("TPU_SKIP_MDS_QUERY")) and not (
+    "," in env.get("TPU_WORKER_HOSTNAMES", "") or "MEGASCALE_NUM_SLICES" in env
+  )
+  return {} if not is_alone and _has_tpu(env) else None
+
+
+def join(coordinator: str | None, count: int | None, number: int | None) -> bool:
+  """Whether this process is now one of several."""
+  if (job := job_of(os.environ, coordinator, count, number)) is None:
+    return False
+  log.info("Waiting for the job's other processes, for up to 5 minutes.")
+  jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+  try:
+    jax.distributed.initialize(**job)
+  except (RuntimeError, ValueError) as error:
+    raise Error(
+      f"This process could not join its job ({str(error).strip()[:200]}). Start the same command "
+      "on every host, each with its own --process_id."
+    ) from None
+  if jax.process_index():
+    log.mute_progress()
+  return True
+
+
+def leave(status: int) -> NoReturn:
+  """Ends the process without waiting for hosts that may be dead, as a normal exit would."""
+
+  def say_goodbye() -> None:
+    with contextlib.suppress(Exception):
+      jax.distributed.shutdown()
+
+  sys.stdout.flush()
+  sys.stderr.flush()
+  signal.signal(signal.SIGTERM, signal.SIG_IGN)
+  goodbye = threading.Thread(target=say_goodbye, daemon=True)
+  goodbye.start()
+  goodbye.join(_LEAVING_SECONDS)
+  os._exit(status)

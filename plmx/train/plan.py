@@ -1,0 +1,105 @@
+"""`plmx plan`: compiles the real step for TPUs that are not here, and says what it would take."""
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+
+from plmx import log
+from plmx.config.flat import to_plain
+from plmx.kernels.mesh import AXES
+from plmx.train import costs, hardware, microbatch, sharding, topologies
+from plmx.train.program import Inputs, Program, TooLarge
+from plmx.train.trainer import make_task, settle_steps
+
+_GIB = 2**30
+
+
+def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.Mesh) -> Inputs:
+  def shape(x: Any, sizes: tuple[int, ...], lying: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(np.asarray(x).dtype)
+    return jax.ShapeDtypeStruct(sizes, dtype, sharding=lying)
+
+  return Inputs(
+    jax.tree.map(lambda x: shape(x, (batch_size, *x.shape[1:]), sharding.by_row(mesh)), batch),
+    jax.tree.map(lambda x: shape(x, np.shape(x), sharding.replicated(mesh)), shared),
+    tokens=0,
+  )
+
+
+def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[str, Any]:
+  config, compiled = program.config, program.compiled_step(inputs)
+  cost = costs.of_step(compiled, program.passes.count)
+  peak = hardware.peak_flops(program.mesh, config.model.dtype) / program.mesh.size
+  parts = {
+    "computing": cost.flops / peak,
+    "memory": cost.bytes_moved / chip.memory_gb_per_second / 1e9,
+    "communicating": cost.bytes_communicated / chip.link_gb_per_second / 1e9,
+  }
+  # Within an operation computing overlaps memory traffic, but a step's operations are mostly bound
+  # by one or the other. The truth should lie between full overlap and none.
+  seconds = [max(parts.values()), sum(parts.values())]
+  model_flops = program.task.flops_per_row
+  return {
+    "memory_per_chip_gib": microbatch.bytes_needed(compiled) / _GIB,
+    "microbatch_size": config.microbatch_size,
+    "passes": program.passes.count,
+    "remat": config.model.remat,
+    "model_flops_per_step": model_flops and model_flops * config.batch_size,
+    "flops_per_chip": cost.flops,
+    "bytes_moved_per_chip": cost.bytes_moved,
+    "bytes_communicated_per_chip": cost.bytes_communicated,
+    "estimate": {
+      "basis": "An estimate from the compiler's counts and the chip's peak rates; nothing ran.",
+      "limited_by": max(parts, key=parts.__getitem__),
+      "step_seconds": seconds,
+      "run_hours": [each * config.steps / 3600 for each in seconds],
+    },
+  }
+
+
+def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
+  """If the step fits on no mesh of pure data parallelism, and none was asked for, tries FSDP."""
+  topology = topologies.parse(name)
+  devices = topologies.absent_devices(topology, slices)
+  # The data is opened as if for one device, and the built-in sample does not shrink the batch.
+  alone = copy.deepcopy(config)
+  alone.mesh.update(data=1, fsdp=1, tensor=1)
+  alone.microbatch_size = 0
+  task, _ = make_task(alone, devices=devices[:1])
+  row, shared = task.batch(task.largest_step, np.arange(1)), task.shared(task.largest_step)
+  task.config.update(batch_size=config.batch_size, steps=config.steps)
+  settle_steps(task)
+
+  meshes = [dict(config.mesh)]
+  if meshes == [{"data": -1, "fsdp": 1, "tensor": 1}]:
+    meshes.append({"data": slices, "fsdp": -1, "tensor": 1})
+  for settings in meshes:
+    task.config.mesh.update(settings)
+    task.config.microbatch_size, task.config.model.remat = (
+      config.microbatch_size,
+      config.model.remat,
+    )
+    mesh = sharding.make_mesh(task.config.mesh, devices)
+    sharding.check(task.config, mesh)
+    program, inputs = Program(task, mesh), _input_shapes(row, shared, config.batch_size, mesh)
+    about = {
+      "topology": name,
+      "chips": mesh.size,
+      "mesh": {axis: mesh.shape[axis] for axis in AXES},
+      "batch_size": config.batch_size,
+      "parameters": program.num_parameters,
+      "attention": to_plain(task.config.model.get("attention")),
+      "memory_limit_gib": topology.chip.memory_gib,
+    }
+    try:
+      program.fit_in_memory(inputs, int(topology.chip.memory_gib * _GIB))
+    except TooLarge as error:
+      log.info(reason := str(error))
+      continue
+    if settings is not meshes[0]:
+      log.info(f"It fits only with --config.mesh.fsdp={mesh.shape['fsdp']}.")
+    figures = _figures(program, inputs, topology.chip)
+    return about | {"fits": True, **figures, "compile_seconds": program.compile_seconds}
+  return about | {"fits": False, "reason": reason}

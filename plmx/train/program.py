@@ -1,0 +1,178 @@
+"""A task's step, compiled for a mesh. It needs only shapes, so the devices need not be here."""
+
+import functools
+import time
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from plmx import log
+from plmx.errors import Error
+from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
+from plmx.train import (
+  faults,
+  hardware,
+  hosts,
+  microbatch,
+  optimizers,
+  precision,
+  pretrained,
+  sharding,
+)
+from plmx.train.step import Passes, State, train_step
+
+_PROBE_ROWS = 1024  # So many that the weights vanish beside the activations.
+
+
+class Inputs(NamedTuple):
+  """One step's data on the devices, or its shapes."""
+
+  batch: Batch
+  shared: Tree
+  tokens: int  # Without padding.
+
+
+class TooLarge(Error):
+  """The step does not fit in a device's memory."""
+
+
+def placed(shapes: Tree, shardings: Tree) -> Tree:
+  return jax.tree.map(
+    lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+  )
+
+
+def shardings_of(placed: Tree) -> Tree:
+  return jax.tree.map(lambda x: x.sharding, placed)
+
+
+class Program:
+  """Making one settles the config's type and kernels, and `fit_in_memory` settles the rest."""
+
+  def __init__(self, task: Task, mesh: Mesh) -> None:
+    self.task, self.mesh, self.config = task, mesh, task.config
+    config, self._device = task.config, mesh.devices.flat[0]
+    hardware.enable_compilation_cache()
+    hosts.settle(config, self._choose_arithmetic)
+    self.schedule = optimizers.make_schedule(config.optimizer, config.steps)
+    self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule, task.layer_depth)
+    self.state_shapes, self.frozen_shapes = self._shapes()
+    self.compile_seconds = 0.0
+    self._compiled: dict[Any, jax.stages.Compiled] = {}
+
+  def _choose_arithmetic(self) -> None:
+    if self.config.model.dtype == "auto":
+      self.config.model.dtype = precision.automatic_dtype(self._device)
+    if self._device.platform == jax.default_backend():
+      self.task.choose_kernels()
+    else:
+      with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+        self.task.choose_kernels()
+
+  @property
+  def num_parameters(self) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(self.state_shapes.params))
+
+  @property
+  def passes(self) -> Passes:
+    shards = sharding.row_shards(self.mesh)
+    return Passes(self.config.batch_size // (shards * self.config.microbatch_size), shards)
+
+  def _jit(self, function: Any, out_shardings: Any, **options: Any) -> Any:
+    flags = {}
+    if self._device.platform == "gpu":
+      # cuBLAS is as fast as XLA's own products here, compiles sooner and needs less memory.
+      flags = {
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_deterministic_ops": self.config.deterministic,
+      }
+    return jax.jit(function, out_shardings=out_shardings, compiler_options=flags, **options)
+
+  def _new_state(self, key: jax.Array, given: pretrained.ByPath) -> tuple[State, Tree]:
+    params, frozen = pretrained.overlay(Parameters(*self.task.init(key)), given)
+    guard = precision.Guard.start(self.config.model.dtype)
+    return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
+
+  def _shapes(self) -> tuple[State, Tree]:
+    state, frozen = shapes = jax.eval_shape(self._new_state, jax.random.key(0), {})
+    by_weight = functools.partial(sharding.weight_shardings, mesh=self.mesh)
+    carry = jax.tree.map(lambda _: sharding.by_row(self.mesh), state.carry)
+    return placed(shapes, (by_weight(state)._replace(carry=carry), by_weight(frozen)))
+
+  def compiled_step(self, inputs: Inputs) -> jax.stages.Compiled:
+    """The step for inputs of these shapes, compiled when they are first met."""
+    shapes = tuple(x.shape for x in jax.tree.leaves((inputs.batch, inputs.shared)))
+    key = shapes, self.passes, self.config.model.remat
+    if key not in self._compiled:
+      start = time.perf_counter()
+      step = self._jit(
+        functools.partial(train_step, self.task, self._optimizer, self.passes),
+        (shardings_of(self.state_shapes), sharding.replicated(self.mesh)),
+        donate_argnums=0,
+      )
+      with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+        lowered = step.lower(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared)
+      self._compiled[key] = lowered.compile()
+      self.compile_seconds += time.perf_counter() - start
+    return self._compiled[key]
+
+  def _activation_bytes(self, inputs: Inputs) -> float:
+    """What one row's forward pass keeps for the backward pass."""
+
+    def saved(params: Tree, frozen: Tree, shared: Tree, batch: Batch, carry: Tree) -> Any:
+      def forward(params: Tree) -> tuple:
+        output = self.task.forward(params, batch, Context(True, frozen, shared, carry))
+        return dict(output.losses), output.outputs
+
+      return jax.vjp(forward, params)[1]
+
+    rows = jax.tree.map(
+      lambda x: jax.ShapeDtypeStruct((_PROBE_ROWS, *x.shape[1:]), x.dtype),
+      (inputs.batch, self.state_shapes.carry),
+    )
+    whole = jax.tree.map(
+      lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
+      (self.state_shapes.params, self.frozen_shapes, inputs.shared),
+    )
+    kept = jax.eval_shape(saved, *whole, *rows)
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
+
+  def fit_in_memory(self, inputs: Inputs, limit: int) -> None:
+    """Settles `microbatch_size` and `model.remat`. Recomputing is slower, so it comes last."""
+    config, rows = self.config, self.config.batch_size // sharding.row_shards(self.mesh)
+    choices = ("none", "layers") if config.model.remat == "auto" else (config.model.remat,)
+    needed = 0
+
+    def measure(size: int) -> int:
+      nonlocal needed
+      config.microbatch_size = size
+      log.info(f"Compiling the step for {size} row(s) per device and pass.")
+      try:
+        needed = microbatch.bytes_needed(self.compiled_step(inputs))
+      except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
+        if not faults.is_out_of_memory(error):
+          raise
+        needed = max(microbatch.bytes_refused(str(error)), limit + 1)
+      needed = max(hosts.gather(needed))
+      return needed
+
+    climbs = self._device.platform != "cpu"  # There, more rows at once are no faster.
+    wanted = min(config.microbatch_size, rows)
+    # Beside the state there is a gradient, and under accumulation the sum of the gradients.
+    fixed = microbatch.bytes_on_one_device(
+      (self.state_shapes, self.frozen_shapes, [self.state_shapes.params] * 2)
+    )
+    for config.model.remat in choices:
+      if wanted:
+        if measure(wanted) <= limit:
+          return
+      elif size := microbatch.largest_that_fits(
+        rows, limit, fixed, self._activation_bytes(inputs), measure, climbs
+      ):
+        config.microbatch_size = size
+        return
+    raise TooLarge(
+      f"A step with {config.microbatch_size} row(s) per pass needs {needed / 2**30:.1f} GiB on "
+      f"each device, but there is room for {limit / 2**30:.1f} GiB. {faults.less_memory(config)}"
+    )
