@@ -17,12 +17,12 @@ demo: $(VENV)/.plmx
 test: $(VENV)/.test
 	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
-# mypy and import-linter need experiments/ and data_pipelines/ inside the package, as installed.
+# mypy and import-linter need the three top-level folders inside the package, as installed.
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/lint && rm -rf build/lint/plmx
-	cp -r plmx build/lint/ && cp -r experiments data_pipelines build/lint/plmx/
+	cp -r plmx build/lint/ && cp -r experiments data_pipelines launch build/lint/plmx/
 	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml -p plmx
 	cd build/lint && $(BIN)/lint-imports --no-cache ../../pyproject.toml
 

@@ -26,7 +26,7 @@ _HOMES = {
   "run": "plmx.train.run",
 }
 
-# In a checkout, experiments/ and data_pipelines/ lie beside this package instead of inside it.
+# In a checkout, experiments/, data_pipelines/ and launch/ lie beside this package.
 _root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 if os.path.isfile(os.path.join(_root, "setup.cfg")):
   __path__.append(_root)

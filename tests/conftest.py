@@ -10,6 +10,8 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["NO_GCE_CHECK"] = "true"  # Google's log-in library, and gcsfs, ask a metadata server.
+os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests spend their time compiling, which these make several times quicker. XLA aborts on a flag
 # that it no longer has, hence the version.
@@ -24,6 +26,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share
   os.environ["PLMX_CACHE"] = _cache.name
 
 from tests import support
+from tests.emulator import emulated_bucket
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +42,10 @@ def real_data():
 def toy_corpus(tmp_path_factory):
   """The folder of a prepared corpus whose every word says where it came from."""
   return support.prepare_toy_corpus(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def bucket():
+  """The URL of a bucket in an emulator on loopback, where this process's clients are pointed."""
+  with emulated_bucket() as url:
+    yield url

@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -137,3 +138,21 @@ def history(workdir, key=None):
   """The lines of metrics.jsonl, or one key's values."""
   lines = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
   return [line[key] for line in lines if key in line] if key else lines
+
+
+def free_port():
+  with socket.create_server(("127.0.0.1", 0)) as server:
+    return server.getsockname()[1]
+
+
+CLOCKED = {"sequences_per_second", "tokens_per_second", "input_wait_fraction", "mfu"}
+
+
+def without_clocks(workdir):
+  return [{k: v for k, v in line.items() if k not in CLOCKED} for line in history(workdir)]
+
+
+def flip_a_bit(path, where=0.5):
+  content = bytearray(path.read_bytes())
+  content[int(where * len(content))] ^= 4
+  path.write_bytes(content)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from plmx import files, log
+from plmx.config.flags import positive as positive
 from plmx.errors import Error
 
 
@@ -18,16 +19,10 @@ class Parser(argparse.ArgumentParser):
   __init__: Any = functools.partialmethod(argparse.ArgumentParser.__init__, allow_abbrev=False)
 
 
-def positive(text: str) -> int:
-  if not text.isdecimal() or int(text) < 1:
-    raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, but got {text!r}")
-  return int(text)
-
-
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
   parser.add_argument(
     "--config",
-    required=True,
+    required=required,
     metavar="FILE[:VARIANT]",
     help="an experiment file, or the name of a shipped one; --config.KEY=VALUE changes a setting",
   )

@@ -40,10 +40,15 @@ def _find(path: Path) -> Path:
   )
 
 
+def locate(experiment: PathLike) -> tuple[Path, str]:
+  """Its file, and its variant or ''."""
+  path, variant = _split(experiment)
+  return _find(path), variant
+
+
 def get_config(experiment: PathLike) -> Any:
   """The config of `FILE[:VARIANT]`, where FILE may also be the name of a shipped experiment."""
-  path, variant = _split(experiment)
-  path = _find(path)
+  path, variant = locate(experiment)
   try:
     build = getattr(plugins.import_file(path), "get_config", None)
     if build is None:

@@ -81,6 +81,7 @@ class EncoderConfig:
   row_kernels: str = "auto"
   dtype: str = "float32"
   remat: str = "none"
+  layer_loop: str = "auto"
   entities: EntityConfig | None = None
   prompts: PromptConfig | None = None
 

@@ -11,6 +11,7 @@ from plmx.kernels.dropout import dropout, fold_in
 from plmx.kernels.positions import sinusoid
 from plmx.models.config import EncoderConfig
 from plmx.models.entity_stream import FusingLayer, new_stream
+from plmx.models.layer_loop import run_layers
 from plmx.models.layers import Layer, Norm, TokenKeys, Tokens, derive
 from plmx.models.prompts import Prompts
 from plmx.models.two_stream import TwoStreamStack
@@ -90,12 +91,19 @@ class Stack(nn.Module):
     )
     words = prompts.words() if prompts and added else None
     states = [self.embeddings(tokens, derive(keys, 0), words)]
-    for n, layer in enumerate(self.layer):
-      prefix = None
-      if prompts and not added:
-        prefix = prompts.prefix(n, len(tokens.ids), derive(prompt_keys, n + 1))
-      inputs = states[-1], tokens.segment_ids, derive(keys, n + 1), prefix
-      x, stream = (layer(*inputs), stream) if n < self.first_fusing else layer(*inputs, stream)
+    own = [
+      (
+        derive(keys, n + 1),
+        prompts.prefix(n, len(tokens.ids), derive(prompt_keys, n + 1))
+        if prompts and not added
+        else None,
+      )
+      for n in range(cfg.num_layers)
+    ]
+    plain, segments = self.first_fusing, tokens.segment_ids
+    states += run_layers(cfg, self.layer[:plain], states[0], segments, own[:plain])
+    for layer, arguments in zip(self.layer[plain:], own[plain:], strict=True):
+      x, stream = layer(states[-1], segments, *arguments, stream)
       states.append(x)
     return [x[:, added:] for x in states] if added else states
 

@@ -18,6 +18,7 @@ from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import sinusoid
 from plmx.models.attention_forms import two_stream_function
 from plmx.models.config import EncoderConfig
+from plmx.models.layer_loop import run_layers
 from plmx.models.layers import FeedForward, Linear, Norm, Site, TokenKeys, Tokens, derive
 
 Memory = Sequence[Float[Array, "B M D"]]  # Each layer's input at the M tokens before a row.
@@ -82,7 +83,7 @@ class TwoStreamLayer(nn.Module):
 
   @nn.compact
   def __call__(
-    self, x: Float[Array, "B L+P D"], memory: Float[Array, "B M D"], scene: Scene, keys: StreamKeys
+    self, x: Float[Array, "B L+P D"], scene: Scene, memory: Float[Array, "B M D"], keys: StreamKeys
   ) -> Float[Array, "B L+P D"]:
     x = TwoStreamAttention(self.config, name="attention")(mesh.shard_by_row(x), memory, scene, keys)
     return FeedForward(self.config, name="feed_forward")(mesh.shard_by_row(x), keys.queries)
@@ -171,9 +172,11 @@ class TwoStreamStack(nn.Module):
     )
     keys = _stream_keys(row_keys, tokens, order.targets, memory_length)
     states = [self.embeddings(tokens.ids, order.targets.shape[1], derive(keys.queries, 0))]
-    for number, (layer, earlier) in enumerate(zip(self.layer, memory, strict=True), start=1):
-      own_keys = StreamKeys._make(derive(side, number) for side in keys)
-      states.append(layer(states[-1], earlier, scene, own_keys))
+    own = [
+      (earlier, StreamKeys._make(derive(side, number) for side in keys))
+      for number, earlier in enumerate(memory, start=1)
+    ]
+    states += run_layers(cfg, self.layer, states[0], scene, own)
     return [*states[:-1], dropout(states[-1], cfg.dropout, derive(keys.queries, _OUTPUT))]
 
 

@@ -14,6 +14,7 @@ from plmx.interop import native
 from plmx.interop.transfer import transfer
 from plmx.models.attention_forms import attention_function, choose_attention
 from plmx.models.config import EncoderConfig
+from plmx.models.layer_loop import choose_layer_loop
 from plmx.models.layers import Entities, Tokens
 from plmx.models.pooling import Pooling
 from plmx.models.row_forms import choose_row_kernels
@@ -98,6 +99,7 @@ class TextTask(Task):
     log.info(f"Attention: {to_plain(form)} ({reason}).")
     self.config.model.row_kernels, reason = choose_row_kernels(self.encoder_config)
     log.info(f"Row kernels: {self.config.model.row_kernels} ({reason}).")
+    self.config.model.layer_loop = choose_layer_loop(self.encoder_config)
 
   def new_layers(self) -> Sequence[str]:
     """Those that start anew even if `init_from` has them."""

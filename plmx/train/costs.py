@@ -1,54 +1,93 @@
-"""What a compiled step computes, moves and sends on one device, by the compiler's own counts."""
+"""What a compiled step computes, moves and sends on one device.
+
+XLA's own cost analysis counts a loop's body once, and both the layers and the passes are loops. So
+this reads the traced step for its products, and the compiled one for its traffic.
+"""
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-
-_COLLECTIVE = re.compile(
-  r"= (?P<shapes>.*?) (?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
-  r"(?P<start>-start)?\((?P<rest>.*)"
-)
-_SHAPE = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-
-
-class Cost(NamedTuple):
-  flops: float
-  bytes_moved: float
-  bytes_communicated: float
+_COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (.*?) ([a-z][a-z-]*)\((.*)", re.M)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
+_NAME = re.compile(r"%[\w.-]+")
+_COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+_MOVE_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier")
 
 
-def _group_size(attributes: str) -> int:
-  if found := re.search(r"replica_groups=\[\d+,(\d+)\]", attributes):
-    return int(found[1])
-  found = re.search(r"replica_groups=\{\{([\d,]+)\}", attributes)
-  return found[1].count(",") + 1 if found else 1 << 20
+class Traffic(NamedTuple):
+  moved: float  # Bytes to and from the device's main memory.
+  sent: float  # Bytes to other devices, if each collective runs as a ring.
 
 
-def bytes_sent(program_text: str, passes: int) -> float:
-  """By one device, if each collective runs as a ring. One in the loop runs once for each pass."""
-  sent = {}
-  for number, found in enumerate(filter(None, map(_COLLECTIVE.search, program_text.splitlines()))):
-    sizes = [
-      int(bits or 8) / 8 * math.prod(int(n) for n in shape.split(",") if n)
-      for bits, shape in _SHAPE.findall(found["shapes"])
-    ]
-    # These two list their operands and flags beside the result when they start in the background.
-    size = max(sizes) if found["start"] and found["kind"] != "all-reduce" else sum(sizes)
-    group = _group_size(found["rest"])
-    others = (group - 1) / group
-    share = {"all-reduce": 2 * others, "reduce-scatter": group - 1, "collective-permute": 1}
-    # A collective that overlaps other work is written once for each stage, under one channel.
-    channel = re.search(r"channel_id=(\d+)", found["rest"])
-    repeats = passes if "/while/body/" in found["rest"] else 1
-    key = (channel[1], found["kind"], size) if channel else number
-    sent[key] = size * share.get(found["kind"], others) * repeats
-  return sum(sent.values())
+def product_flops(jaxpr: Any, devices: int) -> float:
+  """Of the matrix products on all devices, recomputed ones included."""
+  total = 0.0
+  for equation in jaxpr.eqns:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+      summed = (equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
+      total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+    elif params.get("cost_estimate"):
+      total += params["cost_estimate"].flops
+    else:
+      inner = (product_flops(value, devices) for value in params.values() if hasattr(value, "eqns"))
+      total += sum(inner) * {"scan": params.get("length"), "shard_map": devices}.get(name, 1)
+  return total
 
 
-def of_step(compiled: jax.stages.Compiled, passes: int) -> Cost:
-  """The compiler counts a loop's body once. Scaling all by the passes overcounts the optimizer."""
-  counts: Any = compiled.cost_analysis()
-  sent = bytes_sent(compiled.as_text() or "", passes)
-  return Cost(counts["flops"] * passes, counts["bytes accessed"] * passes, sent)
+def _sizes(shapes: str, sliced_by: int = 1, main_memory_only: bool = False) -> Iterator[float]:
+  for bits, sides, layout in _ARRAY.findall(shapes):
+    shape = [int(side) for side in sides.split(",") if side]
+    if not (main_memory_only and "S(" in layout):
+      yield int(bits or 8) / 8 * math.prod(shape) / (sliced_by if shape[:1] == [sliced_by] else 1)
+
+
+def _sent(shapes: str, operation: str, rest: str) -> float:
+  kind, sizes = operation.removesuffix("-start"), list(_sizes(shapes))
+  # These list their operands beside the result when they start in the background.
+  size = max(sizes) if kind != operation and kind != "all-reduce" else sum(sizes)
+  group = math.inf
+  if found := re.search(r"replica_groups=\[\d+,(\d+)\]", rest):
+    group = int(found[1])
+  elif found := re.search(r"replica_groups=\{\{([\d,]+)\}", rest):
+    group = found[1].count(",") + 1
+  shares = {"all-reduce": 2 - 2 / group, "reduce-scatter": group - 1, "collective-permute": 1}
+  return size * shares.get(kind, 1 - 1 / group)
+
+
+def traffic(program: str) -> Traffic:
+  """From the text of a compiled program."""
+  bodies = {"" if entry else name: body for entry, name, body in _COMPUTATION.findall(program)}
+  sent: dict[Any, float] = {}
+
+  def called(role: str, rest: str) -> str:
+    return found[1] if (found := re.search(rf"\b{role}=(%[\w.-]+)", rest)) else "none"
+
+  def walk(name: str, repeats: int, trips: int) -> float:
+    instructions = _INSTRUCTION.findall(bodies.get(name, ""))
+    shapes_of, moved = {own: shapes for own, shapes, *_ in instructions}, 0.0
+    for own, shapes, operation, rest in instructions:
+      if operation.removesuffix("-start") in _COLLECTIVES:
+        # One that overlaps other work is written once for each stage, under one channel.
+        channel = re.search(r"channel_id=(\d+)", rest)
+        size = repeats * _sent(shapes, operation, rest)
+        sent[(channel[1], size) if channel else own] = size
+      if operation == "while":
+        limits = re.findall(r"constant\((\d+)\)", bodies[called("condition", rest)])
+        count = max(map(int, limits), default=1)
+        moved += walk(called("body", rest), repeats * count, count)
+      elif operation.endswith("-done"):
+        moved += repeats * sum(_sizes(shapes))
+      elif operation not in _MOVE_NOTHING and not operation.endswith("-start"):
+        walk(inner := called("calls", rest), repeats, trips)
+        if operands := _NAME.findall(rest.partition(")")[0]):
+          # A loop reads and writes one slice of what it has stacked.
+          slices = re.search("dynamic-(update-)?slice", operation + bodies.get(inner, ""))
+          arrays = " ".join([shapes, *(shapes_of.get(operand, "") for operand in operands)])
+          moved += repeats * sum(_sizes(arrays, trips if slices else 1, main_memory_only=True))
+    return moved
+
+  return Traffic(walk("", 1, 1), sum(sent.values()))

@@ -1,19 +1,39 @@
 """`plmx plan`: compiles the real step for TPUs that are not here, and says what it would take."""
 
 import copy
+import importlib.util
+import os
 from typing import Any
 
 import jax
 import numpy as np
 
 from plmx import log
+from plmx.config import topologies
 from plmx.config.flat import to_plain
+from plmx.errors import Error
 from plmx.kernels.mesh import AXES
-from plmx.train import costs, hardware, microbatch, sharding, topologies
+from plmx.train import costs, hardware, microbatch, sharding
 from plmx.train.program import Inputs, Program, TooLarge
 from plmx.train.trainer import make_task, settle_steps
 
 _GIB = 2**30
+
+
+def _absent_devices(topology: topologies.Topology, slices: int) -> list[Any]:
+  if importlib.util.find_spec("libtpu") is None:
+    raise Error("Planning needs the TPU compiler, which runs on any x86 Linux. Install plmx[tpu].")
+  # Otherwise libtpu asks a cloud's metadata server what machine this is.
+  os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
+  os.environ |= {"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
+  os.environ["TPU_ACCELERATOR_TYPE"] = topology._replace(count=4).cloud_name
+  os.environ.setdefault("TPU_LOG_DIR", "disabled")
+  os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is opened.
+  from jax.experimental.topologies import get_topology_desc
+
+  options: Any = {"chip_config_name": "megacore"} if topology.chip.per_name == 2 else {}
+  name = f"{topology.generation}:{topology.shape}"
+  return get_topology_desc(name, "tpu", num_slices=slices, **options).devices
 
 
 def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.Mesh) -> Inputs:
@@ -30,12 +50,13 @@ def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.M
 
 def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[str, Any]:
   config, compiled = program.config, program.compiled_step(inputs)
-  cost = costs.of_step(compiled, program.passes.count)
+  chips, traffic = program.mesh.size, costs.traffic(compiled.as_text() or "")
+  flops = costs.product_flops(program.traced_step(inputs).jaxpr, chips) / chips
   peak = hardware.peak_flops(program.mesh, config.model.dtype) / program.mesh.size
   parts = {
-    "computing": cost.flops / peak,
-    "memory": cost.bytes_moved / chip.memory_gb_per_second / 1e9,
-    "communicating": cost.bytes_communicated / chip.link_gb_per_second / 1e9,
+    "computing": flops / peak,
+    "memory": traffic.moved / chip.memory_gb_per_second / 1e9,
+    "communicating": traffic.sent / chip.link_gb_per_second / 1e9,
   }
   # Within an operation computing overlaps memory traffic, but a step's operations are mostly bound
   # by one or the other. The truth should lie between full overlap and none.
@@ -47,11 +68,11 @@ def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[st
     "passes": program.passes.count,
     "remat": config.model.remat,
     "model_flops_per_step": model_flops and model_flops * config.batch_size,
-    "flops_per_chip": cost.flops,
-    "bytes_moved_per_chip": cost.bytes_moved,
-    "bytes_communicated_per_chip": cost.bytes_communicated,
+    "flops_per_chip": flops,
+    "bytes_moved_per_chip": traffic.moved,
+    "bytes_communicated_per_chip": traffic.sent,
     "estimate": {
-      "basis": "An estimate from the compiler's counts and the chip's peak rates; nothing ran.",
+      "basis": "An estimate from these counts and the chip's peak rates; nothing ran.",
       "limited_by": max(parts, key=parts.__getitem__),
       "step_seconds": seconds,
       "run_hours": [each * config.steps / 3600 for each in seconds],
@@ -62,7 +83,7 @@ def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[st
 def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
   """If the step fits on no mesh of pure data parallelism, and none was asked for, tries FSDP."""
   topology = topologies.parse(name)
-  devices = topologies.absent_devices(topology, slices)
+  devices = _absent_devices(topology, slices)
   # The data is opened as if for one device, and the built-in sample does not shrink the batch.
   alone = copy.deepcopy(config)
   alone.mesh.update(data=1, fsdp=1, tensor=1)

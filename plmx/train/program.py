@@ -100,19 +100,23 @@ class Program:
     carry = jax.tree.map(lambda _: sharding.by_row(self.mesh), state.carry)
     return placed(shapes, (by_weight(state)._replace(carry=carry), by_weight(frozen)))
 
+  def traced_step(self, inputs: Inputs) -> jax.stages.Traced:
+    step = self._jit(
+      functools.partial(train_step, self.task, self._optimizer, self.passes),
+      (shardings_of(self.state_shapes), sharding.replicated(self.mesh)),
+      donate_argnums=0,
+    )
+    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+      return step.trace(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared)
+
   def compiled_step(self, inputs: Inputs) -> jax.stages.Compiled:
     """The step for inputs of these shapes, compiled when they are first met."""
     shapes = tuple(x.shape for x in jax.tree.leaves((inputs.batch, inputs.shared)))
     key = shapes, self.passes, self.config.model.remat
     if key not in self._compiled:
       start = time.perf_counter()
-      step = self._jit(
-        functools.partial(train_step, self.task, self._optimizer, self.passes),
-        (shardings_of(self.state_shapes), sharding.replicated(self.mesh)),
-        donate_argnums=0,
-      )
       with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-        lowered = step.lower(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared)
+        lowered = self.traced_step(inputs).lower()
       self._compiled[key] = lowered.compile()
       self.compile_seconds += time.perf_counter() - start
     return self._compiled[key]
@@ -135,7 +139,9 @@ class Program:
       lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
       (self.state_shapes.params, self.frozen_shapes, inputs.shared),
     )
-    kept = jax.eval_shape(saved, *whole, *rows)
+    one_device = self.mesh.abstract_mesh.update(axis_sizes=(1,) * len(self.mesh.axis_names))
+    with jax.sharding.use_abstract_mesh(one_device):
+      kept = jax.eval_shape(saved, *whole, *rows)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
 
   def fit_in_memory(self, inputs: Inputs, limit: int) -> None:

@@ -16,12 +16,6 @@ from plmx.train import run_folder
 from tests import support
 from tests.train import toy_tasks
 
-CLOCKED = {"sequences_per_second", "tokens_per_second", "input_wait_fraction", "mfu"}
-
-
-def without_clocks(workdir):
-  return [{k: v for k, v in r.items() if k not in CLOCKED} for r in support.history(workdir)]
-
 
 def weights(workdir, step):
   return ocp.StandardCheckpointer().restore(workdir / f"checkpoints/{step}/params")
@@ -59,7 +53,7 @@ def test_20_steps_equal_10_and_a_kill_and_10_bit_for_bit(toy_corpus, tmp_path):
 
   plmx.run(config, broken)
   assert (broken / "metrics.jsonl").read_text().splitlines()[:10] == first_ten
-  assert without_clocks(broken) == without_clocks(whole)
+  assert support.without_clocks(broken) == support.without_clocks(whole)
   jax.tree.map(np.testing.assert_array_equal, weights(broken, 20), weights(whole, 20))
 
 
@@ -90,7 +84,7 @@ def test_a_run_folder_holds_what_is_promised(finished):
   assert names < {path.name for path in workdir.iterdir()}
   assert result == json.loads((workdir / "result.json").read_text())
   last = support.history(workdir)[-1]
-  assert {"loss", "mlm_loss", "pair_loss", "eval/mlm_loss"} | CLOCKED < last.keys()
+  assert {"loss", "mlm_loss", "pair_loss", "eval/mlm_loss"} | support.CLOCKED < last.keys()
   assert result.items() < last.items()
   assert 'alt="mlm_loss"' in (workdir / "report.html").read_text()
   stored = run_folder.stored_settings(json.loads((workdir / "config.json").read_text()))
@@ -120,12 +114,3 @@ def test_another_config_or_corpus_is_refused_with_both_values(finished, toy_corp
   with pytest.raises(plmx.Error, match="data.path has other content"):
     plmx.run(support.changed(config, **other), workdir)
   assert (workdir / "config.json").read_text() == before
-
-
-def test_a_damaged_checkpoint_is_named(tmp_path):
-  plmx.run(toy_tasks.toy_config(toy_tasks.Line, stop_at_step=2), tmp_path)
-  for path in (tmp_path / "checkpoints/2/params").rglob("*"):
-    if path.is_file():
-      path.write_bytes(path.read_bytes()[:10])
-  with pytest.raises(plmx.Error, match="checkpoints/2"):
-    plmx.run(toy_tasks.toy_config(toy_tasks.Line), tmp_path)

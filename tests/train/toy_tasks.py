@@ -1,6 +1,7 @@
 """The smallest tasks that use each hook of `plmx.Task`."""
 
 import os
+import signal
 import time
 
 import jax
@@ -132,4 +133,14 @@ class Stalling(MaskedLM):
   def batch(self, step, rows):
     if step == 13 and os.environ.get("PLMX_TEST_STALL"):
       time.sleep(300)
+    return super().batch(step, rows)
+
+
+class Troubled(Line):
+  """On process 1, at the sixth batch, does what PLMX_TEST_TROUBLE says."""
+
+  def batch(self, step, rows):
+    if step == 5 and jax.process_index() == 1:
+      trouble = os.environ["PLMX_TEST_TROUBLE"]
+      time.sleep(300) if trouble == "stuck" else os.kill(os.getpid(), getattr(signal, trouble))
     return super().batch(step, rows)

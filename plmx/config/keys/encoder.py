@@ -58,4 +58,12 @@ SETTINGS = {
     one_of("auto", "fused", "xla"),
     may_change=True,
   ),
+  "model.layer_loop": Setting(
+    str,
+    "auto",
+    "`scan` compiles one layer for all; `unrolled` takes longer to compile, and copies less. "
+    "`auto` scans on TPUs.",
+    one_of("auto", "scan", "unrolled"),
+    may_change=True,
+  ),
 }

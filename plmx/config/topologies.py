@@ -1,10 +1,8 @@
-"""TPU slices by name, as devices that can be compiled for and are not here."""
+"""TPU slices, by the names that Cloud TPU gives them."""
 
-import importlib.util
 import math
-import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from plmx.errors import Error
 
@@ -52,29 +50,13 @@ class Topology(NamedTuple):
     return "x".join(map(str, sides if self.count == 4 else sorted(sides)))
 
 
-def parse(name: str, flag: str = "--topology") -> Topology:
+def parse(name: str) -> Topology:
   if found := _NAME.fullmatch(name):
     generation = found[1].replace("v5litepod", "v5e")
     count, rest = divmod(int(found[2]), CHIPS[generation].per_name)
     if not rest and 4 <= count <= CHIPS[generation].most and count.bit_count() == 1:
       return Topology(generation, count)
   raise Error(
-    f"{flag} is {name!r}. Name a slice of 4, 8, 16, ... chips as Cloud TPU does: v5e-64 or v6e-64, "
-    "or v4-128 or v5p-128, which count two cores a chip."
+    f"--topology is {name!r}. Name a slice of 4, 8, 16, ... chips as Cloud TPU does: v5e-64 or "
+    "v6e-64, or v4-128 or v5p-128, which count two cores a chip."
   )
-
-
-def absent_devices(topology: Topology, slices: int) -> list[Any]:
-  if importlib.util.find_spec("libtpu") is None:
-    raise Error("Planning needs the TPU compiler, which runs on any x86 Linux. Install plmx[tpu].")
-  # Otherwise libtpu asks a cloud's metadata server what machine this is.
-  os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
-  os.environ |= {"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
-  os.environ["TPU_ACCELERATOR_TYPE"] = topology._replace(count=4).cloud_name
-  os.environ.setdefault("TPU_LOG_DIR", "disabled")
-  os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is opened.
-  from jax.experimental import topologies
-
-  options: Any = {"chip_config_name": "megacore"} if topology.chip.per_name == 2 else {}
-  name = f"{topology.generation}:{topology.shape}"
-  return topologies.get_topology_desc(name, "tpu", num_slices=slices, **options).devices

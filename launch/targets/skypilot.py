@@ -1,0 +1,87 @@
+"""A SkyPilot managed job, on Kubernetes or a cloud. SkyPilot restarts it after a preemption."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from plmx import files, storage
+from plmx.config.flags import positive
+from plmx.errors import Error
+from plmx.launch import bundle
+from plmx.launch.job import Job, is_below, name_of
+from plmx.launch.order import Order
+
+_PORT = 8476
+_JOINS = (
+  f'--coordinator "$(head -n 1 <<< "$SKYPILOT_NODE_IPS"):{_PORT}" '
+  '--num_processes "$SKYPILOT_NUM_NODES" --process_id "$SKYPILOT_NODE_RANK"'
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+  parser.add_argument("--nodes", type=positive, default=1, metavar="N")
+  parser.add_argument("--accelerators", metavar="TYPE:N", help="for each node, such as H100:8")
+  parser.add_argument("--infra", help="such as kubernetes or aws (default: the cheapest)")
+  parser.add_argument("--spot", action="store_true")
+  parser.add_argument(
+    "--task", type=Path, metavar="X.yaml", help="your own SkyPilot fields, such as volumes"
+  )
+
+
+def _own_fields(path: Path | None) -> dict[str, Any]:
+  import yaml
+
+  try:
+    fields = yaml.safe_load(path.read_bytes()) if path else {}
+  except (OSError, yaml.YAMLError) as error:
+    raise Error(f"Cannot read {path} ({error}). Give a SkyPilot task file.") from None
+  if not isinstance(fields, dict) or fields.keys() & {"workdir", "setup", "run"}:
+    raise Error(f"{path} must be a SkyPilot task without workdir, setup and run, which plmx fills.")
+  return fields
+
+
+def start(job: Job, arguments: argparse.Namespace) -> Order:
+  import yaml
+
+  own = _own_fields(arguments.task)
+  volumes, mounts = list(own.get("volumes") or ()), list(own.get("file_mounts") or ())
+  if not storage.is_remote(job.workdir) and not is_below(job.workdir, volumes):
+    raise Error(
+      f"--workdir is {job.workdir}, which would be lost with the machines. Give gs://..., or a "
+      "folder on one of the volumes in --task."
+    )
+  job.check(lambda place: is_below(place, volumes + mounts), has_our_files=False)
+  code, name = bundle.collect(job.experiment, "cuda12"), name_of(job.workdir)
+  stage = files.cache_folder("launches") / f"{name}-{code.fingerprint}"
+  flags = {
+    "accelerators": arguments.accelerators,
+    "infra": arguments.infra,
+    "use_spot": arguments.spot,
+  }
+  resources = {"job_recovery": {"max_restarts_on_errors": 2}, **(own.get("resources") or {})}
+  main = shlex.join([".venv/bin/python", *job.arguments(code.experiment)])
+  task = {
+    "num_nodes": arguments.nodes,
+    **own,
+    "name": name,
+    "resources": resources | {key: value for key, value in flags.items() if value},
+    "workdir": str(stage),
+    "setup": " && ".join(bundle.install_commands()),
+    "run": f'PYTHONPATH="$PWD:$PWD/{bundle.CODE}" {main} {_JOINS}',
+  }
+  launch = ["sky", "jobs", "launch", "--yes", "--detach-run", str(stage / "task.yaml")]
+  text = yaml.safe_dump(task, sort_keys=False, width=1 << 20)
+  return Order([launch], stage, code, {"task.yaml": text}, streams=True)
+
+
+def status(workdir: str, _: argparse.Namespace) -> Order:
+  return Order([["sky", "jobs", "queue"]], streams=True)
+
+
+def logs(workdir: str, _: argparse.Namespace) -> Order:
+  return Order([["sky", "jobs", "logs", "--no-follow", "--name", name_of(workdir)]], streams=True)
+
+
+def stop(workdir: str, _: argparse.Namespace) -> Order:
+  return Order([["sky", "jobs", "cancel", "--yes", "--name", name_of(workdir)]], streams=True)

@@ -1,0 +1,155 @@
+"""The real gcloud against a mock of Cloud TPU on loopback, and SkyPilot's own parsers."""
+
+import http.server
+import json
+import os
+import pathlib
+import subprocess
+import threading
+
+import pytest
+
+from plmx import storage
+from plmx.launch.job import name_of
+from plmx.launch.targets import tpu
+from tests import support
+from tests.launch.conftest import AWKWARD, tool
+
+
+class CloudTPU(http.server.BaseHTTPRequestHandler):
+  """The first request is preempted at once. The second runs to its end."""
+
+  def reply(self, body):
+    self.send_response(200)
+    self.end_headers()
+    self.wfile.write(json.dumps(body).encode())
+
+  def do_POST(self):
+    server, (parent, _, query) = self.server, self.path.removeprefix("/v2/").partition("?")
+    server.created.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+    name = next(part[17:] for part in query.split("&") if part.startswith("queuedResourceId="))
+    state = "SUSPENDED" if len(server.created) == 1 else "ACTIVE"
+    server.resources = [{"name": f"{parent}/{name}", "state": {"state": state}}]
+    if state == "ACTIVE":
+      storage.write(f"{server.place}/exit-status", b"0\n")
+      storage.remove(f"{server.place}/wanted")
+    self.reply({"name": "projects/p/locations/z/operations/1", "done": True})
+
+  def do_DELETE(self):
+    self.server.resources = []
+    self.reply({"name": "projects/p/locations/z/operations/2", "done": True})
+
+  def do_GET(self):
+    listed = {"queuedResources": self.server.resources}
+    self.reply(listed if "queuedResources?" in self.path else {"done": True, "response": {}})
+
+  def log_message(self, *_):
+    pass
+
+
+@pytest.fixture
+def cloud(bucket, tmp_path, monkeypatch):
+  tool("gcloud")
+  with http.server.HTTPServer(("127.0.0.1", 0), CloudTPU) as server:
+    server.created, server.resources, server.place = [], [], f"{bucket}/spot/.launch"
+    settings = {
+      "CONFIG": tmp_path,
+      "API_ENDPOINT_OVERRIDES_TPU": f"http://127.0.0.1:{server.server_port}/",
+      "API_ENDPOINT_OVERRIDES_STORAGE": f"{os.environ['STORAGE_EMULATOR_HOST']}/storage/v1/",
+      "AUTH_DISABLE_CREDENTIALS": True,
+      "CORE_CHECK_GCE_METADATA": False,
+      "CORE_DISABLE_USAGE_REPORTING": True,
+      "COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": True,
+      "STORAGE_PROCESS_COUNT": 1,
+    }
+    for name, value in settings.items():
+      monkeypatch.setenv(f"CLOUDSDK_{name}", str(value))
+    threading.Thread(target=server.serve_forever).start()
+    yield server
+    server.shutdown()
+
+
+def test_a_spot_pod_is_rented_again_after_a_preemption_and_given_back(
+  project, cloud, bucket, capsys, monkeypatch
+):
+  monkeypatch.setattr(tpu, "POLL_SECONDS", 0)
+  storage.upload(project / "corpus/manifest.json", f"{bucket}/text/manifest.json")
+  where = ("--zone=us-west4-a", "--project=some-project", f"--workdir={bucket}/spot")
+  flags = ("--topology=v5e-16", "--slices=2", "--spot", f"--config.data.path={bucket}/text")
+  status, results, log = support.command(
+    capsys, "launch", "tpu", *where, *flags, "--config=nezha_tiny"
+  )
+  assert results == [{"name": name_of(f"{bucket}/spot"), "exit_status": 0}], log
+  first, second = cloud.created
+  assert first == second and "spot" in first and not cloud.resources
+  (spec,) = first["tpu"]["nodeSpec"]
+  assert spec["multisliceParams"]["nodeCount"] == 2
+  assert spec["node"]["acceleratorType"] == "v5litepod-16"
+  (archive,) = (name for name in storage.listing(cloud.place) if name.endswith(".tar.gz"))
+  assert archive in spec["node"]["metadata"]["startup-script"]
+
+
+@pytest.mark.parametrize(
+  "statuses, tries, ends", [("1 0", 2, True), ("2", 1, True), ("143", 1, False)]
+)
+def test_a_vm_tries_again_and_deletes_itself_unless_preempted(
+  project, capsys, statuses, tries, ends
+):
+  flags = ("--zone=z", "--topology=v4-32", "--config=nezha_tiny", "--config.data.path=gs://b/c")
+  _, (shown,), _ = support.command(
+    capsys, "launch", "tpu", *flags, f"--workdir=gs://b/{AWKWARD}", "--dry_run"
+  )
+  mocks = f"""statuses=({statuses})
+    gcloud() {{ printf '%s\\n' "$@" >> "$HOME/said"; }}
+    tar() {{ :; }}; python3() {{ :; }}; .uv/bin/uv() {{ :; }}; sleep() {{ command sleep 0.1; }}
+    .venv/bin/python() {{ gcloud trained "$@"; return ${{statuses[attempt - 1]}}; }}
+  """
+  subprocess.run(
+    ["bash", "-c", mocks + "".join(shown["files"].values())], env={**os.environ, "HOME": project}
+  )
+  said = (project / "said").read_text().splitlines()
+  assert said.count("trained") == said.count(f"gs://b/{AWKWARD}") == tries
+  assert ("delete" in said) == (f"gs://b/{AWKWARD}/.launch/wanted" in said) == ends
+  assert not list(project.rglob("pwned"))
+
+
+SKY_PARSES = """
+import json, shlex, socket, sys
+socket.socket.connect = socket.getaddrinfo = None
+import sky, yaml
+from sky.client.cli import command
+from sky.utils import common_utils, schemas
+task, commands = json.load(sys.stdin)
+common_utils.validate_schema(task := yaml.safe_load(task), schemas.get_task_schema())
+common_utils.validate_schema(task["resources"], schemas.get_resources_schema())
+for _, group, verb, *flags in map(shlex.split, commands):
+  command.cli.commands[group].commands[verb].make_context(verb, flags)
+print(json.dumps(task))
+"""
+
+
+def test_skypilot_accepts_the_task_and_the_commands(project, capsys):
+  python = pathlib.Path(tool("sky")).resolve().with_name("python")
+  (project / "own.yaml").write_text("volumes: {/shared: my-volume}\nresources: {disk_size: 512}\n")
+  flags = ["--config=nezha_tiny", "--workdir=/shared/run", "--config.data.path=/shared/corpus"]
+  flags += ["--accelerators=H100:8", "--nodes=2", "--spot", "--infra=kubernetes", "--task=own.yaml"]
+  shown = [
+    support.command(capsys, "launch", "skypilot", action, *flags, "--dry_run")[1][0]
+    for action in ("start", "status", "logs", "stop")
+  ]
+  given = json.dumps([*shown[0]["files"].values(), [each["commands"][0] for each in shown]])
+  env = os.environ | {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "HOME": str(project)}
+  done = subprocess.run(
+    [python, "-c", SKY_PARSES], input=given, env=env, capture_output=True, text=True
+  )
+  assert done.returncode == 0, done.stderr
+  task = json.loads(done.stdout)
+  assert task["num_nodes"] == 2 and task["resources"]["disk_size"] == 512
+  node = {
+    "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2",
+    "SKYPILOT_NUM_NODES": "2",
+    "SKYPILOT_NODE_RANK": "1",
+  }
+  program = '.venv/bin/python() { echo "$@"; }\n' + task["run"]
+  said = subprocess.check_output(["bash", "-c", program], env=os.environ | node, text=True)
+  assert said.endswith("--coordinator 10.0.0.1:8476 --num_processes 2 --process_id 1\n")

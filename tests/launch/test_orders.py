@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from plmx import storage
+from plmx.launch import bundle, pins
+from tests import support
+from tests.launch.conftest import AWKWARD
+
+TPU = ("launch", "tpu", "--zone=us-west4-a", "--topology=v5e-16")
+SKY = ("launch", "skypilot", "--accelerators=H100:8", "--nodes=2")
+SLURM = ("launch", "slurm")
+REMOTE = ("--workdir=gs://pail/run", "--config.data.path=gs://pail/corpus")
+
+
+@pytest.mark.parametrize(
+  "flags, words",
+  [
+    ((*TPU, REMOTE[0]), "built-in sample"),
+    ((*SLURM,), "built-in sample"),
+    ((*TPU, REMOTE[1]), "lost with the VMs"),
+    ((*SKY, REMOTE[1]), "lost with the machines"),
+    ((*SLURM, "--workdir=/tmp/run", "--config.data.path=corpus"), "loses with the job"),
+    ((*TPU, REMOTE[0], "--config.data.path=corpus"), "will not have"),
+    ((*SKY, *REMOTE, "--config.init_from=corpus"), "init_from is corpus"),
+    ((*SLURM, "--config.data.path=corpus,own_masks.py"), "own_masks.py, which is not a prepared"),
+    ((*TPU, *REMOTE, "--topology=v5e-12"), "--topology is 'v5e-12'"),
+  ],
+)
+def test_a_launch_that_would_waste_money_is_refused(project, capsys, flags, words):
+  status, _, log = support.command(capsys, *flags, "--config=nezha_tiny", "--dry_run")
+  assert status == 2 and words in log
+
+
+def test_raw_text_in_a_bucket_is_refused(project, bucket, capsys):
+  storage.write(f"{bucket}/raw/text.txt", b"words")
+  flags = ("--config=nezha_tiny", REMOTE[0], f"--config.data.path={bucket}/raw")
+  status, _, log = support.command(capsys, *TPU, *flags)
+  assert status == 2 and "not a prepared corpus" in log
+
+
+def test_a_dry_run_writes_nothing_and_its_script_quotes_everything(project, capsys):
+  flags = ("--config=nezha_tiny", f"--workdir={AWKWARD}", "--config.data.path=corpus", "--dry_run")
+  before = sorted(project.iterdir())
+  _, (shown,), _ = support.command(capsys, *SLURM, *flags, f"--config.init_from={AWKWARD}")
+  assert sorted(project.iterdir()) == before
+  (script,), (submit,) = shown["files"].values(), shown["commands"]
+  echoes = "".join(f'{name}() {{ printf "%s\\n" "$@"; }}\n' for name in ("srun", "sbatch"))
+  lines = [line for line in script.splitlines() if line.startswith(("export", "srun"))]
+  program = "\n".join([echoes, submit, *lines, "wait"])
+  said = subprocess.check_output(["bash", "-c", program], text=True).splitlines()
+  assert {str(project / AWKWARD), f"--config.init_from={AWKWARD}"} < set(said)
+  assert sorted(project.iterdir()) == before
+
+
+def test_the_bundle_runs_by_itself_and_pins_what_is_installed(project, tmp_path, capsys):
+  code = bundle.collect("glue:mrpc", "tpu")
+  for name, content in code.files.items():
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_bytes(content)
+  script = (
+    f"import own_masks, plmx.launch; plmx.get_config({code.experiment!r}); print(plmx.launch)"
+  )
+  env = os.environ | {"PYTHONPATH": f"{tmp_path}:{tmp_path}/code"}
+  said = subprocess.check_output([sys.executable, "-Pc", script], cwd=tmp_path, env=env, text=True)
+  assert f"{tmp_path}/plmx/launch" in said
+  needed = code.files[bundle.REQUIREMENTS].decode().lower().split()
+  assert {"jax[tpu]", "pyyaml", "rjieba"} < set(needed) and "pytest" not in needed
+  assert pins.main(tmp_path / bundle.PINS) == 0
+  (tmp_path / bundle.PINS).write_text("jax==0.1\n")
+  assert pins.main(tmp_path / bundle.PINS) == 2 and "jax changed" in capsys.readouterr().err

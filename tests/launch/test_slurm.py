@@ -1,0 +1,105 @@
+"""A real one-node Slurm, in a network namespace that has only loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from plmx.interop.native import steps_in
+from tests import support
+from tests.launch.conftest import tool
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+AuthType=auth/none
+CredType=cred/none
+AuthInfo=cred_expire=5
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path):
+  """Runs a command inside the cluster's namespace."""
+  for name in ("slurmctld", "slurmd", "unshare", "nsenter", "ip"):
+    tool(name)
+  if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+    pytest.skip("Slurm listens on every interface, so it needs root, for a namespace of its own")
+  host = socket.gethostname().partition(".")[0]
+  (tmp_path / "slurm.conf").write_text(CONFIG.format(host=host, folder=tmp_path))
+  env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "JAX_NUM_CPU_DEVICES": "1"}
+  # Slurm resolves even 127.0.0.1 only if the host has one more address.
+  daemons = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; slurmctld -D & slurmd -D & "
+  daemons += "echo; read _; kill $(jobs -p); wait"
+  with (
+    open(tmp_path / "daemons.log", "w") as log,
+    subprocess.Popen(
+      ["unshare", "--net", "bash", "-c", daemons], stdin=-1, stdout=-1, stderr=log, env=env
+    ) as cluster,
+  ):
+    cluster.stdout.readline()
+
+    def inside(*command):
+      enter = ["nsenter", f"--target={cluster.pid}", "--net"]
+      return subprocess.check_output([*enter, *command], env=env, text=True)
+
+    try:
+      yield inside
+    finally:
+      subprocess.run(["nsenter", f"--target={cluster.pid}", "--net", "scancel", "--me"], env=env)
+
+
+def wait_for(condition, explain):
+  deadline = time.monotonic() + 400
+  while not condition():
+    assert time.monotonic() < deadline, explain()
+    time.sleep(0.5)
+
+
+def test_a_job_of_two_tasks_saves_requeues_and_finishes(project, slurm):
+  def launch(action, *flags):
+    command = ("-m", "plmx", "launch", "slurm", action, "--workdir=run", *flags)
+    return json.loads(slurm(sys.executable, *command))
+
+  def log():
+    return (project / "run/.launch/slurm.log").read_text()
+
+  def state():
+    assert (now := launch("status")["output"].split()[1]) != "FAILED", log()
+    return now
+
+  # Until the file `go` exists, a step takes a second.
+  (project / "own_masks.py").write_text(
+    "import os, time\nfrom plmx.data.masking import token\n"
+    "def choose(*given):\n  time.sleep(not os.path.exists('go'))\n  return token.choose(*given)\n"
+  )
+  settings = {"data.path": "corpus", "data.masking": "own_masks:choose", "data.seq_len": 24}
+  settings |= {"model.num_layers": 1, "batch_size": 4, "steps": 60, "log_every": 1}
+  flags = [f"--config.{key}={value}" for key, value in settings.items()]
+  job = launch("start", "--config=nezha_tiny", "--sbatch=--ntasks-per-node=2", *flags)["job"]
+  (project / "own_masks.py").write_text("The job has its own copy.")
+  history = project / "run/metrics.jsonl"
+  wait_for(lambda: state() and history.exists() and history.read_text(), log)
+
+  slurm("scancel", "--batch", "--signal=USR1", job)  # As Slurm does before the time limit.
+  wait_for(lambda: state() == "PENDING", log)
+  (saved,) = steps_in(project / "run/checkpoints")
+  (project / "go").touch()
+  wait_for(lambda: state() == "COMPLETED", log)
+  assert "on 2 x cpu" in log() and f"from step {saved}." in log() and 0 < saved < 60
+  assert support.history(project / "run", "step") == list(range(1, 61))
+  assert launch("logs") == launch("stop") == {"output": ""}

@@ -1,0 +1,91 @@
+"""libtpu is loaded in processes of its own, where it is told to ask no metadata server."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import NamedSharding
+
+from plmx.config import topologies
+from plmx.train import costs
+from tests import support
+from tests.kernels.devices import four_devices
+
+KERNELS = """
+import functools, jax, jax.numpy as jnp
+from plmx.config import topologies
+from plmx.kernels.attention_fused import fused_attention
+from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.positions import Sinusoids
+from plmx.train import plan
+
+for name, relative in (("v4-8", Sinusoids(64)), ("v5e-4", Sinusoids(64)), ("v5e-4", None)):
+  device = jax.sharding.SingleDeviceSharding(plan._absent_devices(topologies.parse(name), 1)[0])
+  def both_ways(x, keys):
+    form = functools.partial(fused_attention, platform="tpu", interpret=False)
+    rest = keys, keys, relative, AttentionDropout.from_keys(keys, keys, 4, 0.1)
+    out, pullback = jax.vjp(lambda *arrays: form(*arrays, *rest), x, x, x)
+    return pullback(out)
+  x = jax.ShapeDtypeStruct((2, 512, 4, 64), jnp.bfloat16, sharding=device)
+  keys = jax.ShapeDtypeStruct((2, 512), jnp.uint32, sharding=device)
+  print(jax.jit(both_ways).lower(x, keys).compile().as_text().count('"tpu_custom_call"'))
+"""
+
+
+@pytest.fixture(autouse=True)
+def libtpu():
+  support.need("libtpu")
+
+
+def test_the_tpu_kernel_compiles_for_v4_and_v5e():
+  done = support.python("-c", KERNELS, env={"XLA_FLAGS": ""})
+  assert done.stdout.split() == ["2", "2", "2"], done.stderr
+
+
+def plan(*flags):
+  done = support.python("-m", "plmx", "plan", *flags, env={"XLA_FLAGS": ""})
+  assert done.returncode == 0, done.stderr
+  return json.loads(done.stdout)
+
+
+def test_a_plan_for_two_slices_counts_the_real_step(toy_corpus):
+  sizes = {"num_layers": 1, "hidden_size": 32, "mlp_size": 32}
+  flags = [f"--config.model.{key}={value}" for key, value in sizes.items()]
+  flags += [f"--config.data.path={toy_corpus}", "--config.batch_size=32", "--config.mesh.fsdp=4"]
+  made = plan("--config=nezha_tiny", "--topology=v5e-4", "--slices=2", *flags)
+  assert made["fits"] and made["attention"] == "fused" and made["microbatch_size"] == 4
+  assert made["mesh"] == {"data": 2, "fsdp": 4, "tensor": 1}
+  assert made["flops_per_chip"] > made["model_flops_per_step"] / 8
+  assert 0 < made["bytes_communicated_per_chip"] < made["bytes_moved_per_chip"]
+  assert "nothing ran" in made["estimate"]["basis"]
+
+
+def test_a_loop_counts_as_often_as_it_runs():
+  mesh = four_devices()
+  weights = jax.ShapeDtypeStruct(
+    (5, 64, 64), "float32", sharding=NamedSharding(mesh, P(None, "fsdp"))
+  )
+  x = jax.ShapeDtypeStruct((32, 64), "float32", sharding=NamedSharding(mesh, P()))
+
+  def layer(x, matrix):  # Each device has half of every sum.
+    x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(None, "fsdp")))
+    return jax.lax.with_sharding_constraint(x @ matrix, NamedSharding(mesh, P())), None
+
+  traced = jax.jit(lambda x, weights: jax.lax.scan(layer, x, weights)[0]).trace(x, weights)
+  assert costs.product_flops(traced.jaxpr, 4) == 5 * 2 * 32 * 64 * 64
+  assert costs.traffic(traced.lower().compile().as_text()).sent == 5 * 32 * 64 * 4
+  single = jax.jit(lambda x: x @ x.T).lower(np.ones((32, 64), np.float32)).compile()
+  assert costs.traffic(single.as_text()).moved == single.cost_analysis()["bytes accessed"]
+
+
+def test_slices_have_the_clouds_shapes():
+  shapes = {
+    "v4-8": "2x2x1",
+    "v4-16": "2x2x2",
+    "v4-512": "4x8x8",
+    "v5e-8": "2x4",
+    "v5e-256": "16x16",
+  }
+  assert {name: topologies.parse(name).shape for name in shapes} == shapes
