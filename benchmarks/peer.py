@@ -20,10 +20,14 @@ ON_GPU = torch.cuda.is_available()
 
 
 class Job(NamedTuple):
-  model: dict[str, Any]  # plmx's `model.*` settings.
-  data: dict[str, Any]  # And its `data.*` settings.
+  peer: str
+  config: dict[str, Any]  # plmx's.
   batch_size: int
   steps: int
+
+  @property
+  def data(self) -> dict[str, Any]:
+    return self.config["data"]
 
 
 class Peer(NamedTuple):
@@ -32,10 +36,8 @@ class Peer(NamedTuple):
   loss: Callable[[], torch.Tensor]
 
 
-def masked_lm(job: Job) -> Peer:
-  sizes, rows, length = job.model, job.batch_size, job.data["seq_len"]
-  family = sizes["encoder"].capitalize()
-  config = getattr(transformers, f"{family}Config")(
+def _config(family: str, sizes: dict[str, Any]) -> Any:
+  return getattr(transformers, f"{family}Config")(
     vocab_size=sizes["vocab_size"],
     hidden_size=sizes["hidden_size"],
     num_hidden_layers=sizes["num_layers"],
@@ -44,6 +46,12 @@ def masked_lm(job: Job) -> Peer:
     hidden_dropout_prob=sizes["dropout"],
     attention_probs_dropout_prob=sizes["attention_dropout"],
   )
+
+
+def masked_lm(job: Job) -> Peer:
+  rows, length = job.batch_size, job.data["seq_len"]
+  family = job.config["model"]["encoder"].capitalize()
+  config = _config(family, job.config["model"])
   model = getattr(transformers, f"{family}ForPreTraining")(config)
   ids = torch.randint(config.vocab_size, (rows, length))
   types = torch.randint(2, (rows, length)).sort().values
@@ -62,7 +70,7 @@ def masked_lm(job: Job) -> Peer:
 
 
 def permutation_lm(job: Job) -> Peer:
-  sizes, rows, length = job.model, job.batch_size, job.data["seq_len"]
+  sizes, rows, length = job.config["model"], job.batch_size, job.data["seq_len"]
   config = transformers.XLNetConfig(
     vocab_size=sizes["vocab_size"],
     d_model=sizes["hidden_size"],
@@ -92,13 +100,36 @@ def permutation_lm(job: Job) -> Peer:
   return Peer(model, model.transformer.layer, loss)
 
 
-PEERS = {"bert": masked_lm, "nezha": masked_lm, "xlnet": permutation_lm}
+def prompted(job: Job) -> Peer:
+  """A frozen BERT with keys and values before each layer's own, on triplets, with the hinge."""
+  config, task = _config("Bert", job.config["model"]), job.config["task"]
+  rows, prompts = 3 * job.batch_size, job.config["model"]["prompts"]["length"]
+  encoder = transformers.BertModel(config, add_pooling_layer=False).requires_grad_(False)
+  width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
+  table, pooler = torch.nn.Embedding(prompts, 2 * layers * width), torch.nn.Linear(width, width)
+  ids = torch.randint(config.vocab_size, (rows, job.data["seq_len"]))
+  mask, own = torch.ones(rows, prompts + ids.shape[1]), torch.arange(job.batch_size)
+
+  def loss() -> torch.Tensor:
+    prefix = torch.nn.functional.dropout(table.weight.expand(rows, -1, -1), 0.1)
+    past = prefix.view(rows, prompts, 2 * layers, heads, -1).permute(2, 0, 3, 1, 4).split(2)
+    states = encoder(ids, attention_mask=mask, past_key_values=past)[0]
+    vectors = torch.nn.functional.normalize(pooler(states[:, 0]).tanh())
+    cosines = vectors[: len(own)] @ vectors[len(own) :].T
+    hardest = cosines.scatter(1, own[:, None], -1).amax(1)
+    hinge = (task["hinge_margin"] + hardest - cosines.diagonal()).relu().mean()
+    return cross_entropy(cosines / task["temperature"], own) + task["hinge_weight"] * hinge
+
+  return Peer(torch.nn.ModuleList([encoder, table, pooler]), encoder.encoder.layer, loss)
+
+
+PEERS = {peer.__name__: peer for peer in (masked_lm, permutation_lm, prompted)}
 
 
 def time_steps(job: Job) -> dict[str, Any]:
   torch.set_default_device("cuda" if ON_GPU else "cpu")
   torch.set_float32_matmul_precision("high")
-  peer = PEERS[job.model["encoder"]](job)
+  peer = PEERS[job.peer](job)
   peer.model.to(torch.get_default_device())  # XLNet makes one tensor on the CPU regardless.
   for block in peer.blocks if ON_GPU else ():
     block.compile(dynamic=False)

@@ -1,55 +1,125 @@
-"""`plmx bench` beside its Hugging Face peer, one after the other on the same device.
+"""plmx's real training step beside its fastest peer, one after the other on the same device.
 
-NEZHA's peer needs transformers 4.41.2: name the folder that holds it in PLMX_TRANSFORMERS4.
+Each side is timed at several batch sizes, and counts with its best. The peers of NEZHA and PromCSE
+need transformers 4.41.2: name the folder that holds it in PLMX_TRANSFORMERS4.
 """
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import synthetic
 from plmx.cli import common
+from plmx.config.defaults import SIZES
 from plmx.config.flat import to_plain
 
-_VOCAB_SIZES = {"bert": 30522, "nezha": 21128, "xlnet": 32000}  # Those of the released models.
+Result = dict[str, Any]
 
 
-def _result(arguments: list[str], **environment: str) -> dict[str, Any]:
-  """Each side runs in a process of its own, and so has all of the device's memory."""
-  command = [sys.executable, "-m", *arguments]
-  return json.loads(subprocess.check_output(command, env=os.environ | environment).splitlines()[-1])
+class Case(NamedTuple):
+  experiment: str
+  size: str
+  vocab_size: int  # That of the released model.
+  batches: tuple[int, ...]  # For a GPU of 80 GB.
+  peer: str  # One of `benchmarks.peer.PEERS`, or a case of plmx's own.
+  peer_batches: tuple[int, ...]
+  flags: tuple[str, ...] = ()
 
 
-def compare(arguments: Any) -> dict[str, Any]:
-  config = common.load_config(arguments)
-  encoder = config.model.encoder
-  config.model.vocab_size = config.model.vocab_size or _VOCAB_SIZES[encoder]
+CASES = {
+  "nezha": Case("nezha_large", "large", 21128, (64, 96, 128), "masked_lm", (32, 48, 64)),
+  "bert": Case("bert_large", "large", 30522, (64, 128), "masked_lm", (64, 128)),
+  "linkbert": Case("linkbert_large", "large", 28996, (64, 128), "masked_lm", (64, 128)),
+  "xlnet": Case("xlnet_large", "large", 32000, (24, 48, 64), "permutation_lm", (8, 16, 24)),
+  "ernie": Case("ernie_base", "base", 30522, (128, 256), "bert", (128, 256), ("data.seq_len=512",)),
+  "promcse": Case(
+    "promcse_supervised", "base", 30522, (256,), "prompted", (256,), ("init_from=None",)
+  ),
+  "packed": Case(
+    "bert_large", "large", 30522, (128, 256), "masked_lm", (64, 128), ("data.pack=true",)
+  ),
+}
+_TINY_BATCH, _TINY_VOCABULARY = 32, 8000
+
+
+def _best(commands: list[list[str]], **environment: str) -> Result:
+  """Each runs in a process of its own, and so has all of the device's memory. Some may not fit."""
+  results = []
+  for command in commands:
+    env = os.environ | environment
+    done = subprocess.run([sys.executable, "-m", *command], env=env, stdout=subprocess.PIPE)
+    results += [] if done.returncode else [json.loads(done.stdout.splitlines()[-1])]
+  if not results:
+    raise SystemExit(f"{commands[0][0]} failed at every batch size; see above.")
+  best = max(results, key=lambda result: result["sequences_per_second"])
+  return best | {"batches_that_ran": [result["batch_size"] for result in results]}
+
+
+def _flags(case: Case, arguments: argparse.Namespace, folder: Path) -> list[str]:
+  vocab_size = _TINY_VOCABULARY if arguments.tiny else case.vocab_size
+  is_packed = "data.pack=true" in case.flags
+  # Eight sentences are 240 tokens, about a PubMed abstract.
+  shape = (20_000, 2 if arguments.tiny else 8) if is_packed else ()
+  corpus = synthetic.write_corpus(folder / "corpus", vocab_size, *shape)
+  sizes = SIZES["tiny" if arguments.tiny else case.size] | {"vocab_size": vocab_size}
+  flags = [*(f"model.{key}={value}" for key, value in sizes.items()), *case.flags]
+  if case.peer == "prompted":
+    triplets = synthetic.write_triplets(folder / "triplets.csv", vocab_size)
+    flags += [f"data.path={triplets}", f"data.tokenizer={corpus}"]
+  else:
+    flags += [f"data.path={is_packed and arguments.abstracts or corpus}", "data.tokenizer=None"]
+    flags += ["data.seq_len=128", "data.max_predictions=None"] * arguments.tiny
+  if case.peer == "permutation_lm" and arguments.tiny:
+    flags += [f"data.{name}_len=None" for name in ("reuse", "memory", "permutation")]
+  if case.peer in CASES:
+    flags += [f"data.entity_vectors={synthetic.write_entity_vectors(folder / 'vectors')}"]
+  return [*(f"--config.{flag}" for flag in flags), *arguments.overrides]
+
+
+def _ours(case: Case, flags: list[str], arguments: argparse.Namespace) -> Result:
+  bench = ["plmx", "bench", f"--steps={arguments.steps}", f"--config={case.experiment}", *flags]
+  sizes = (_TINY_BATCH,) if arguments.tiny else case.batches
+  return _best([[*bench, f"--config.batch_size={size}"] for size in sizes])
+
+
+def compare(case: Case, arguments: argparse.Namespace) -> Result:
   with tempfile.TemporaryDirectory() as folder:
-    corpus = synthetic.write_corpus(Path(folder), config.model.vocab_size)
-    flags = [f"--config={arguments.config}", f"--config.data.path={corpus}", *arguments.overrides]
-    ours = _result(["plmx", "bench", f"--steps={arguments.steps}", *flags])
-  job = {
-    "model": to_plain(config.model),
-    "data": to_plain(config.data),
-    "batch_size": arguments.peer_batch_size or config.batch_size,
-    "steps": arguments.steps,
+    ours = _ours(case, flags := _flags(case, arguments, Path(folder)), arguments)
+    if case.peer in CASES:
+      plain = [flag for flag in flags if "entity" not in flag]
+      peer = _ours(CASES[case.peer]._replace(batches=case.peer_batches), plain, arguments)
+    else:
+      config = to_plain(common.changed_experiment(case.experiment, flags))
+      jobs = [
+        {"peer": case.peer, "config": config, "batch_size": size, "steps": arguments.steps}
+        for size in ((_TINY_BATCH,) if arguments.tiny else case.peer_batches)
+      ]
+      is_old = case.peer == "prompted" or config["model"]["encoder"] == "nezha"
+      old = {"PYTHONPATH": os.environ.get("PLMX_TRANSFORMERS4", "")} if is_old else {}
+      peer = _best([["benchmarks.peer", json.dumps(job)] for job in jobs], **old)
+  # The peer's rows stand for the same examples, so this is the ratio of real tokens too.
+  return {
+    "ratio": ours["sequences_per_second"] / peer["sequences_per_second"],
+    "plmx": ours,
+    "peer": peer,
   }
-  old = {"PYTHONPATH": os.environ.get("PLMX_TRANSFORMERS4", "")} if encoder == "nezha" else {}
-  peer = _result(["benchmarks.peer", json.dumps(job)], **old)
-  ratio = ours["sequences_per_second"] / peer["sequences_per_second"]
-  return {"ratio": ratio, "plmx": ours, "peer": peer}
 
 
 def main() -> int:
   parser = common.Parser(description=__doc__)
-  common.add_config_arguments(parser)
+  parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+  parser.add_argument("--tiny", action="store_true", help="two narrow layers, for a CPU")
   parser.add_argument("--steps", type=common.positive, default=20)
-  parser.add_argument("--peer_batch_size", type=common.positive, help="default: the config's")
-  parser.set_defaults(run=compare)
+  parser.add_argument("--abstracts", help="a prepared corpus for the case `packed`")
+  parser.set_defaults(
+    config=None,  # So that --config.KEY=VALUE changes every case.
+    run=lambda given: ({"case": name, **compare(CASES[name], given)} for name in given.cases),
+  )
   return common.execute(parser, None)
 
 

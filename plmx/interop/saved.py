@@ -14,7 +14,7 @@ from plmx.models.task_heads import Head, HeadedModel, module_for
 Params = dict[str, Any]  # Nested dictionaries of NumPy arrays, named as the Flax modules name them.
 
 # How a model is trained or run, not what it is. An experiment keeps its own values of these.
-DEVICE_CHOICES = ("attention", "row_kernels", "layer_loop", "dtype", "remat")
+DEVICE_CHOICES = ("attention", "row_kernels", "attention_tuning", "layer_loop", "dtype", "remat")
 _NOT_BROUGHT = (
   "dropout",
   "attention_dropout",

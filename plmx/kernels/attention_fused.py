@@ -10,9 +10,10 @@ from jaxtyping import Array, Float, Int
 from plmx.kernels import attention_gpu, attention_tpu, mesh
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import LearnedDistances, Sinusoids
+from plmx.kernels.tuning import DEFAULT, Tuning
 
 
-@functools.partial(jax.jit, static_argnames=("interpret", "platform"))
+@functools.partial(jax.jit, static_argnames=("interpret", "platform", "tuning"))
 def fused_attention(
   query: Float[Array, "B Lq H K"],
   key: Float[Array, "B Lk H K"],
@@ -24,12 +25,14 @@ def fused_attention(
   *,
   interpret: bool | None = None,
   platform: str | None = None,
+  tuning: Tuning = DEFAULT,
 ) -> Float[Array, "B Lq H K"]:
   """Attention that never writes an [L, L] array. On a CPU it runs in Pallas's interpreter."""
   if isinstance(relative, LearnedDistances):
     raise TypeError("Learned relative positions have only the reference form.")
+  on_gpu: Callable = functools.partial(attention_gpu.attend, tuning=tuning)
   attend: Callable = functools.partial(
-    attention_tpu.attend if (platform or mesh.platform()) == "tpu" else attention_gpu.attend,
+    attention_tpu.attend if (platform or mesh.platform()) == "tpu" else on_gpu,
     relative=relative,
     interpret=mesh.platform() == "cpu" if interpret is None else interpret,
   )

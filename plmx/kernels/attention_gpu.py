@@ -8,46 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int
 
 from plmx.kernels import attention_tiles, positions, triton
 from plmx.kernels.attention_tiles import Plan, Projections, Tokens
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import RotationTables, Sinusoids
-from plmx.kernels.triton import Blocked, like
-
-_TILE = 64
-_WARPS_AND_STAGES = {"forward": (4, 2), "query_gradient": (4, 2), "key_gradient": (4, 2)}
+from plmx.kernels.triton import Blocked, View, like
+from plmx.kernels.tuning import Tuning
 
 
-class _View:
-  """Blocks along the length: the program's own tile, or with `tile` None, the whole length."""
-
-  def __init__(self, tile: int | None) -> None:
-    self._tile = tile
-
-  def _blocked(self, array: Any, axes: str) -> Blocked | None:
-    if array is None:
-      return None
-    own = {"b": None, "h": None, "l": self._tile} if self._tile else {"b": None, "h": None}
-    shape = [own.get(axis, size) for axis, size in zip(axes, array.shape, strict=True)]
-
-    def index(tile: Array, head: Array, row: Array) -> tuple:
-      return tuple({"b": row, "h": head, "l": tile}[a] if a in own else 0 for a in axes)
-
-    return Blocked(array, pl.BlockSpec(shape, index))
-
-  def vectors(self, array: Any) -> Blocked | None:
-    return self._blocked(array, "blhk")
-
-  def numbers(self, array: Any) -> Blocked | None:
-    return self._blocked(array, "bhl")
-
-  def table(self, array: Any) -> Blocked | None:
-    return self._blocked(array, "lk")
-
+class _View(View):
   def tokens(self, tokens: Tokens) -> Tokens:
-    return Tokens(self._blocked(tokens.segments, "bl"), self.numbers(tokens.dropout_bits))
+    reach = None
+    if self._tile:
+      reach = Blocked(
+        tokens.reach, pl.BlockSpec((None, None, 2), lambda tile, _, row: (row, tile, 0))
+      )
+    return Tokens(self.marks(tokens.segments), self.numbers(tokens.dropout_bits), reach)
 
   def projections(self, both: Sequence[Projections]) -> list[Projections]:
     return [Projections(self.vectors(p.rotated), [self.numbers(e) for e in p.edges]) for p in both]
@@ -56,26 +34,25 @@ class _View:
 _WHOLE = _View(None)
 
 
-def _query_tables(plan: Plan, tables: RotationTables | None) -> Any:
-  if tables is None:
-    return None
-  own = _View(plan.tile)
-  views = (own, own, _WHOLE, _WHOLE, _WHOLE)
-  return RotationTables._make(view.table(t) for view, t in zip(views, tables, strict=True))
+def _tables(tables: Any, by_query: View, by_key: View) -> Any:
+  views = RotationTables(by_query, by_query, _WHOLE, by_key, _WHOLE)  # type: ignore[arg-type]
+  return tables and jax.tree.map(View.table, views, tables)
 
 
-def _launch(body: Callable, plan: Plan, tiled: Array, inputs: list, outputs: list) -> Any:
+def _launch(
+  body: Callable, plan: Plan, tiled: Array, inputs: list, outputs: list, sums: Sequence = ()
+) -> Any:
   rows, length, heads, _ = tiled.shape
-  num_warps, num_stages = _WARPS_AND_STAGES[body.__name__]
   return triton.launch(
     functools.partial(body, plan),
     inputs,
     outputs,
     name=f"attention_{body.__name__}",
     grid=(length // plan.tile, heads, rows),
-    num_warps=num_warps,
-    num_stages=num_stages,
+    num_warps=plan.tuning.warps,
+    num_stages=plan.tuning.stages,
     interpret=plan.interpret,
+    sums=sums,
   )
 
 
@@ -90,7 +67,7 @@ def _forward(
     [
       *(own.vectors(query), own.tokens(queries)),
       *(_WHOLE.vectors(key), _WHOLE.vectors(value), _WHOLE.tokens(keys)),
-      _query_tables(plan, tables),
+      _tables(tables, own, _WHOLE),
     ],
     [
       own.vectors(like(query)),
@@ -103,6 +80,7 @@ def _forward(
 def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
   query, key, value, queries, keys, tables, out, log_total = saved
   own, vectors, numbers = _View(plan.tile), like(query), like(log_total)
+  is_single = plan.tuning.backward == 1
   wanted = [] if tables is None else [Projections(vectors, [numbers, numbers])] * 2
   d_query, baseline, projections = _launch(
     attention_tiles.query_gradient,
@@ -112,23 +90,24 @@ def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
       *(own.vectors(query), own.tokens(queries)),
       *(own.vectors(out), own.vectors(d_out), own.numbers(log_total)),
       *(_WHOLE.vectors(key), _WHOLE.vectors(value), _WHOLE.tokens(keys)),
-      _query_tables(plan, tables),
+      _tables(tables, own, _WHOLE),
     ],
-    [own.vectors(vectors), own.numbers(numbers), own.projections(wanted)],
+    [None if is_single else own.vectors(vectors), own.numbers(numbers), own.projections(wanted)],
   )
-  d_key, d_value = _launch(
+  d_key, d_value, *sums = _launch(
     attention_tiles.key_gradient,
     plan,
     key,
     [
       *(own.vectors(key), own.vectors(value), own.tokens(keys)),
-      None if tables is None else own.table(tables.keys),
+      _tables(tables, _WHOLE, own),
       *(_WHOLE.vectors(query), _WHOLE.tokens(queries), _WHOLE.vectors(d_out)),
       *(_WHOLE.numbers(log_total), _WHOLE.numbers(baseline), _WHOLE.projections(projections)),
     ],
     [own.vectors(like(key)), own.vectors(like(value))],
+    [_WHOLE.vectors(vectors)] * is_single,
   )
-  return d_query, d_key, d_value, None, None, None
+  return sums[0].astype(query.dtype) if is_single else d_query, d_key, d_value, None, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -137,6 +116,21 @@ def _attend_tiles(plan: Plan, *operands: Any) -> Array:
 
 
 _attend_tiles.defvjp(_forward, _backward)
+
+
+def _tiles_that_meet(
+  queries: Int[Array, "B Lq"], keys: Int[Array, "B Lk"], tile: int
+) -> Bool[Array, "B Q K"]:
+  """Those whose ranges of segments overlap. The kernels skip the rest, and so all padding."""
+  tiles = [x.reshape(len(x), -1, tile) for x in (queries, keys)]
+  lows = [x.min(-1, where=x > 0, initial=np.iinfo(np.int32).max) for x in tiles]
+  highs = [x.max(-1) for x in tiles]
+  return (lows[0][..., None] <= highs[1][:, None]) & (lows[1][:, None] <= highs[0][..., None])
+
+
+def _reach(meet: Bool[Array, "B N M"]) -> Int[Array, "B N 2"]:
+  stops = jnp.where(meet, jnp.arange(1, meet.shape[-1] + 1), 0).max(-1)
+  return jnp.stack([meet.argmax(-1), stops], axis=-1)
 
 
 def attend(
@@ -148,14 +142,16 @@ def attend(
   dropout: AttentionDropout | None,
   *,
   relative: Sinusoids | None,
+  tuning: Tuning,
   interpret: bool,
 ) -> Array:
   """For one device's rows and heads."""
   (_, num_queries, _, width), num_keys = query.shape, key.shape[1]
+  tile = tuning.tile
   # Padding goes in front, so that the last query and the last key still line up.
-  extra_queries, extra_keys = -num_queries % _TILE, -num_keys % _TILE
+  extra_queries, extra_keys = -num_queries % tile, -num_keys % tile
   extra_width = max(pl.next_power_of_2(width), 16) - width
-  query_tiles, key_tiles = pl.cdiv(num_queries, _TILE), pl.cdiv(num_keys, _TILE)
+  query_tiles, key_tiles = pl.cdiv(num_queries, tile), pl.cdiv(num_keys, tile)
 
   def vectors(x: Array, extra: int) -> Array:
     return jnp.pad(x, ((0, 0), (extra, 0), (0, 0), (0, extra_width)))
@@ -167,22 +163,24 @@ def attend(
 
   tables = None
   if relative is not None:
-    at = positions.query_positions(query_tiles * _TILE, key_tiles * _TILE)
-    exact = positions.rotation_tables(relative, at, np.arange(key_tiles * _TILE), width)
+    at = positions.query_positions(query_tiles * tile, key_tiles * tile)
+    exact = positions.rotation_tables(relative, at, np.arange(key_tiles * tile), width)
     wide = RotationTables._make(np.pad(table, ((0, 0), (0, extra_width))) for table in exact)
     swap = np.pad(exact.swap, (0, extra_width))
     tables = wide._replace(swap=swap.astype(query.dtype), keys=wide.keys.astype(query.dtype))
   rate = dropout.rate if dropout else 0.0
+  # The two sides' padding gets different ids, so that one comparison decides who sees whom.
+  queries = tokens(query_segments, dropout.query_bits if dropout else None, extra_queries, -1)
+  keys = tokens(key_segments, dropout.key_bits if dropout else None, extra_keys, 0)
+  meet = _tiles_that_meet(queries.segments, keys.segments, tile)
+  shift = key_tiles - query_tiles
   out = _attend_tiles(
-    Plan(
-      _TILE, query_tiles, key_tiles, key_tiles - query_tiles, width**-0.5, rate, relative, interpret
-    ),
+    Plan(query_tiles, key_tiles, shift, width**-0.5, rate, relative, tuning, interpret),
     vectors(query, extra_queries),
     vectors(key, extra_keys),
     vectors(value, extra_keys),
-    # The two sides' padding gets different ids, so that one comparison decides who sees whom.
-    tokens(query_segments, dropout.query_bits if dropout else None, extra_queries, padding=-1),
-    tokens(key_segments, dropout.key_bits if dropout else None, extra_keys, padding=0),
+    queries._replace(reach=_reach(meet)),
+    keys._replace(reach=_reach(meet.swapaxes(1, 2))),
     tables,
   )
   return out[:, extra_queries:, :, :width]

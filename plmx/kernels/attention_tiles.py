@@ -20,7 +20,8 @@ from jaxtyping import Array, Bool, Float
 from plmx.kernels.attention import NEVER
 from plmx.kernels.dropout import keep_pairs
 from plmx.kernels.positions import Sinusoids
-from plmx.kernels.triton import Ref
+from plmx.kernels.triton import Ref, atomic_add, dot, dot_rows
+from plmx.kernels.tuning import Tuning
 
 LEFT, RIGHT = 0, 1
 _ZERO = np.float32(0)
@@ -31,6 +32,8 @@ class Tokens(NamedTuple):
 
   segments: Ref
   dropout_bits: Ref | None
+  # For each tile, the first and one past the last tile of the other side that shares a segment.
+  reach: Ref | None = None
 
 
 class Projections(NamedTuple):
@@ -53,14 +56,18 @@ class Region(NamedTuple):
 class Plan:
   """Everything that a kernel is specialised for."""
 
-  tile: int
   query_tiles: int
   key_tiles: int
   shift: int  # Query tile n covers the positions of key tile n + shift.
   scale: float
   rate: float
   relative: Sinusoids | None
+  tuning: Tuning
   interpret: bool
+
+  @property
+  def tile(self) -> int:
+    return self.tuning.tile
 
   @property
   def log2_scale(self) -> float:
@@ -92,42 +99,27 @@ class Plan:
     distance = iota(key_axis) - iota(1 - key_axis) + region.start * self.tile
     return distance < -self.relative.clip if side == LEFT else distance > self.relative.clip
 
-  def over_keys(self, region: Region, centre: Array, visit: Callable, state: Any) -> Any:
-    """Folds `visit(slice of keys, state)` over the region, for the query tile at `centre`."""
-    return self._fold(centre, region.start, region.stop, self.key_tiles, visit, state)
+  def over_keys(self, region: Region, queries: Tokens, visit: Callable, state: Any) -> Any:
+    """Folds `visit(slice of keys, state)` over the region, for this program's tile of queries."""
+    centre = pl.program_id(0) + self.shift
+    return self._fold(centre, (region.start, region.stop), queries.reach, visit, state)
 
-  def over_queries(self, region: Region, centre: Array, visit: Callable, state: Any) -> Any:
+  def over_queries(self, region: Region, keys: Tokens, visit: Callable, state: Any) -> Any:
     """The same seen from a key tile, which mirrors the region."""
-    start, stop = (None if end is None else 1 - end for end in (region.stop, region.start))
-    return self._fold(centre, start, stop, self.query_tiles, visit, state)
+    ends = [None if end is None else 1 - end for end in (region.stop, region.start)]
+    return self._fold(pl.program_id(0) - self.shift, ends, keys.reach, visit, state)
 
-  def _fold(
-    self,
-    centre: Array,
-    start: int | None,
-    stop: int | None,
-    tiles: int,
-    visit: Callable,
-    state: Any,
-  ) -> Any:
-    first = 0 if start is None else jnp.maximum(centre + start, 0)
-    last = tiles if stop is None else jnp.minimum(centre + stop, tiles)
+  def _fold(self, centre: Array, ends: Sequence, reach: Ref, visit: Callable, state: Any) -> Any:
+    first = reach[0] if ends[0] is None else jnp.maximum(centre + ends[0], reach[0])
+    last = reach[1] if ends[1] is None else jnp.minimum(centre + ends[1], reach[1])
     return lax.fori_loop(
       first, last, lambda n, state: visit(pl.ds(n * self.tile, self.tile), state), state
     )
 
 
-def _dot(a: Float[Array, "M N"], b: Float[Array, "N K"]) -> Float[Array, "M K"]:
-  return jnp.dot(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
-
-
-def _dot_rows(a: Float[Array, "M K"], b: Float[Array, "N K"]) -> Float[Array, "M N"]:
-  return lax.dot_general(a, b, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
-
-
 def _rotate(x: Float[Array, "T K"], tables: Any, sign: int) -> Float[Array, "T K"]:
   # A product swaps the (sin, cos) pairs, since Triton has no cheap lane shuffle.
-  turned = _dot(x, tables.swap[...]) * tables.sin[...]
+  turned = dot(x, tables.swap[...]) * tables.sin[...]
   kept = x.astype(jnp.float32) * tables.cos[...]
   return kept + turned if sign > 0 else kept - turned
 
@@ -144,12 +136,12 @@ def _pair_products(
 ) -> Float[Array, "T T"]:
   """x_i . (y_j + T(i, j)) for one tile, queries down and keys across."""
   if not region.band:
-    plain = _dot_rows(x, y)
+    plain = dot_rows(x, y)
     return plain + projections.edges[region.sides[0]][:, None] if region.sides else plain
-  term = _dot_rows(projections.rotated, tables.keys[keys, :])
+  term = dot_rows(projections.rotated, tables.keys[keys, :])
   for side in region.sides:
     term = jnp.where(plan.clipped(region, side, key_axis=1), projections.edges[side][:, None], term)
-  return term + _dot_rows(x, y)
+  return term + dot_rows(x, y)
 
 
 class _Mixture(NamedTuple):
@@ -171,14 +163,14 @@ class _Mixture(NamedTuple):
   def add(
     self, plan: Plan, region: Region, weights: Array, y: Array, tables: Any, keys: Any
   ) -> "_Mixture":
-    plain, band, masses = self.plain + _dot(weights, y), self.band, list(self.masses)
+    plain, band, masses = self.plain + dot(weights, y), self.band, list(self.masses)
     if region.band:
       assert band is not None
       for side in region.sides:
         clipped = plan.clipped(region, side, key_axis=1)
         masses[side] += jnp.where(clipped, weights, _ZERO).sum(-1)
         weights = jnp.where(clipped, _ZERO, weights)
-      band += _dot(weights, tables.keys[keys, :])
+      band += dot(weights, tables.keys[keys, :])
     elif region.sides:
       masses[region.sides[0]] += weights.sum(-1)
     return _Mixture(plain, band, tuple(masses))
@@ -241,11 +233,11 @@ def forward(
 
   # The peak starts far above a hidden score, so hidden keys weigh 0 even where all are hidden.
   peak, total = jnp.full(plan.tile, -1e20, jnp.float32), jnp.zeros(plan.tile, jnp.float32)
-  mixture, centre = _Mixture.zeros(query.shape, tables), pl.program_id(0) + plan.shift
+  mixture = _Mixture.zeros(query.shape, tables)
   for region in plan.regions:
     mixture = mixture if region.band else mixture.without_band(tables)
     mixture, peak, total = plan.over_keys(
-      region, centre, functools.partial(visit, region), (mixture, peak, total)
+      region, query_tokens, functools.partial(visit, region), (mixture, peak, total)
     )
   total = jnp.where(total > 0, total, np.float32(1))
   out = mixture.total(tables) * (1 / (total * (1 - plan.rate)))[:, None]
@@ -264,11 +256,11 @@ def query_gradient(
   value_ref: Ref,
   key_tokens: Tokens,
   tables: Any,
-  d_query_ref: Ref,
+  d_query_ref: Ref | None,
   baseline_ref: Ref,
   projection_refs: Sequence[Projections],
 ) -> None:
-  """The gradient of one query tile. Also writes the per-query terms that `key_gradient` reads."""
+  """Writes the per-query terms that `key_gradient` reads, and if asked, the tile's gradient."""
   query, queries, d_out = query_ref[...], _load(query_tokens), d_out_ref[...]
   log_total = log_total_ref[...]
   baseline = (d_out.astype(jnp.float32) * out_ref[...].astype(jnp.float32)).sum(-1) * (
@@ -280,6 +272,8 @@ def query_gradient(
     refs.rotated[...] = values.rotated
     for side in (LEFT, RIGHT):
       refs.edges[side][...] = values.edges[side]
+  if d_query_ref is None:
+    return
 
   def visit(region: Region, at: Any, mixture: _Mixture) -> _Mixture:
     key, keys = key_ref[at, :], _load(key_tokens, at)
@@ -289,10 +283,10 @@ def query_gradient(
     d_scores = weights * (_drop(plan, d_weights, queries, keys) - baseline[:, None])
     return mixture.add(plan, region, d_scores, key, tables, at)
 
-  mixture, centre = _Mixture.zeros(query.shape, tables), pl.program_id(0) + plan.shift
+  mixture = _Mixture.zeros(query.shape, tables)
   for region in plan.regions:
     mixture = mixture if region.band else mixture.without_band(tables)
-    mixture = plan.over_keys(region, centre, functools.partial(visit, region), mixture)
+    mixture = plan.over_keys(region, query_tokens, functools.partial(visit, region), mixture)
   d_query = mixture.total(tables) * (plan.scale / (1 - plan.rate))
   d_query_ref[...] = d_query.astype(d_query_ref.dtype)
 
@@ -302,7 +296,7 @@ def key_gradient(
   key_ref: Ref,
   value_ref: Ref,
   key_tokens: Tokens,
-  key_rows_ref: Ref | None,
+  tables: Any,
   query_ref: Ref,
   query_tokens: Tokens,
   d_out_ref: Ref,
@@ -311,22 +305,26 @@ def key_gradient(
   projection_refs: Sequence[Projections],
   d_key_ref: Ref,
   d_value_ref: Ref,
+  d_query_sum: Ref | None = None,
 ) -> None:
-  """The gradients of one tile of keys and values. Its tiles have keys down and queries across."""
+  """The gradients of one tile of keys and values. Its tiles have keys down and queries across.
+
+  With `d_query_sum` it also adds its share of the queries' gradient, and is the only loop.
+  """
   key, value, keys = key_ref[...], value_ref[...], _load(key_tokens)
-  key_rows: Any = None if key_rows_ref is None else key_rows_ref[...]
+  key_rows: Any = tables and tables.keys[...]
 
   def pair_products(region: Region, y: Array, x: Array, which: int, at: Any) -> Array:
     if not region.band:
-      plain = _dot_rows(y, x)
+      plain = dot_rows(y, x)
       return (
         plain + projection_refs[which].edges[region.sides[0]][at][None] if region.sides else plain
       )
     refs = projection_refs[which]
-    term = _dot_rows(key_rows, refs.rotated[at, :])
+    term = dot_rows(key_rows, refs.rotated[at, :])
     for side in region.sides:
       term = jnp.where(plan.clipped(region, side, key_axis=0), refs.edges[side][at][None], term)
-    return term + _dot_rows(y, x)
+    return term + dot_rows(y, x)
 
   def visit(region: Region, at: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
     query, d_out, queries = query_ref[at, :], d_out_ref[at, :], _load(query_tokens, at)
@@ -334,12 +332,17 @@ def key_gradient(
     weights = jnp.exp2(scores * plan.log2_scale - log_total_ref[at][None])
     d_weights = _drop(plan, pair_products(region, value, d_out, 1, at), keys, queries)
     d_scores = weights * (d_weights - baseline_ref[at][None])
-    return state[0] + _dot(d_scores, query), state[1] + _dot(
-      _drop(plan, weights, keys, queries), d_out
-    )
+    if d_query_sum is not None:
+      theirs = tables and tables._replace(cos=tables.cos.at[at], sin=tables.sin.at[at])
+      mixture = _Mixture.zeros(key.shape, tables)
+      mixture = mixture if region.band else mixture._replace(band=None)
+      share = mixture.add(plan, region, d_scores.T, key, tables, slice(None)).total(theirs)
+      atomic_add(d_query_sum, at, share * (plan.scale / (1 - plan.rate)))
+    kept = _drop(plan, weights, keys, queries)
+    return state[0] + dot(d_scores, query), state[1] + dot(kept, d_out)
 
-  state, centre = (jnp.zeros(key.shape, jnp.float32),) * 2, pl.program_id(0) - plan.shift
+  state = (jnp.zeros(key.shape, jnp.float32),) * 2
   for region in plan.regions:
-    state = plan.over_queries(region, centre, functools.partial(visit, region), state)
+    state = plan.over_queries(region, key_tokens, functools.partial(visit, region), state)
   d_key_ref[...] = (state[0] * (plan.scale / (1 - plan.rate))).astype(d_key_ref.dtype)
   d_value_ref[...] = (state[1] * (1 / (1 - plan.rate))).astype(d_value_ref.dtype)

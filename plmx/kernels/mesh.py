@@ -1,5 +1,7 @@
 """The names of the mesh axes, and how activations lie on them."""
 
+import math
+
 import jax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Shaped
@@ -12,6 +14,11 @@ def is_sharded() -> bool:
   """Whether the code being traced runs under a mesh of several devices."""
   mesh = jax.sharding.get_abstract_mesh()
   return mesh.axis_names == AXES and mesh.size > 1
+
+
+def row_shards() -> int:
+  """Into how many parts the rows of the code being traced are split."""
+  return math.prod(jax.sharding.get_abstract_mesh().shape[a] for a in ROWS) if is_sharded() else 1
 
 
 def platform() -> str:

@@ -5,6 +5,8 @@ storing and reading back its float32 intermediates.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,3 +47,10 @@ def bias_and_gelu(
   y = x + bias
   exact = 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))
   return (jax.nn.gelu(y, approximate=True) if tanh_form else exact).astype(x.dtype)
+
+
+class RowKernels(NamedTuple):
+  """By default, the portable forms."""
+
+  add_and_norm: Callable = add_and_norm
+  bias_and_gelu: Callable = bias_and_gelu

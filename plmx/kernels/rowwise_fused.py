@@ -198,7 +198,7 @@ def fused_add_and_norm(
 ) -> Float[Array, "B L D"]:
   """LayerNorm(x + dropout(update + bias)). Without a GPU it runs in Pallas's interpreter."""
   if interpret is None:
-    interpret = jax.default_backend() != "gpu"
+    interpret = mesh.platform() != "gpu"
   plan = Plan(x.shape[-1], 0.0 if keys is None else rate, epsilon, interpret)
   run: Callable = functools.partial(_on_shard, plan)
   if mesh.is_sharded():  # The compiler cannot partition a Pallas kernel by itself.

@@ -1,5 +1,6 @@
 """The start-up check that lets a fused kernel run only where it has proved itself."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from plmx.kernels import mesh
 from plmx.kernels.attention import Attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import Sinusoids
+from plmx.kernels.rowwise import RowKernels
+from plmx.kernels.two_stream import Marks, Relative, TwoStreamAttention
 
 # Relative error of whole arrays. Rounding to bfloat16 alone gives up to 6e-3 in each form.
 _TOLERANCE = 2e-2
@@ -22,6 +25,7 @@ class Verdict(NamedTuple):
   correct: bool  # It compiles, and agrees with the portable form.
   fast: bool
   reason: str
+  seconds: float = math.inf
 
 
 def _compiled(function: Callable, *operands: Any) -> Callable[[], Any]:
@@ -53,18 +57,51 @@ def attention_trial(
   return compile_form
 
 
+def two_stream_trial(
+  shape: tuple[int, int, int, int], dtype: Any, rate: float
+) -> Callable[[TwoStreamAttention], Callable[[], Any]]:
+  """The same for XLNet's forms, with some memory and a few targets."""
+  (rows, length, heads, width), rng = shape, np.random.default_rng(0)
+  num_keys, targets = length + length // 2, rng.integers(length, size=(rows, length // 6))
+  num_queries = length + targets.shape[1]
+  query, d_out, key, value, table = (
+    rng.standard_normal((rows, size, heads, width), np.float32).astype(dtype)
+    for size in (num_queries, num_queries, num_keys, num_keys, num_keys + length)
+  )
+  vectors = rng.standard_normal((5, heads, width), np.float32)
+  operands = query, key, value, Relative._make([table, *vectors[:3], vectors[3:]])
+  marks = Marks._make(rng.integers(1, ends, (rows, num_keys)) for ends in (2, 3, length))
+  keys = [rng.integers(2**32, size=(rows, n), dtype=np.uint32) for n in (num_queries, num_keys)]
+
+  def compile_form(form: TwoStreamAttention) -> Callable[[], Any]:
+    def both_ways(operands: tuple, targets: Any, marks: Marks, keys: list, d_out: Any) -> list:
+      dropout = AttentionDropout.from_keys(keys[0], keys[1], heads, rate) if rate else None
+      out, pullback = jax.vjp(
+        lambda q, k, v, r: form(q, k, v, targets, marks, r, dropout), *operands
+      )
+      return [out, *jax.tree.leaves(pullback(d_out))]
+
+    return _compiled(both_ways, operands, targets, marks, keys, d_out)
+
+  return compile_form
+
+
 def row_trial(
-  shape: tuple[int, int, int], dtype: Any, rate: float, epsilon: float
-) -> Callable[[Callable], Callable[[], Any]]:
-  """The same for a form of `add_and_norm`, on [B, L, D] input."""
+  shape: tuple[int, int, int], dtype: Any, rate: float, epsilon: float, tanh_form: bool = False
+) -> Callable[[RowKernels], Callable[[], Any]]:
+  """The same for the row kernels, one after the other, on [B, L, D] input."""
   rng = np.random.default_rng(0)
   x, update, d_out = (rng.standard_normal(shape, np.float32).astype(dtype) for _ in range(3))
   operands = x, update, *rng.standard_normal((3, shape[-1]), np.float32)
   keys = rng.integers(2**32, size=shape[:2], dtype=np.uint32)
 
-  def compile_form(form: Callable) -> Callable[[], Any]:
+  def compile_form(form: RowKernels) -> Callable[[], Any]:
     def both_ways(operands: tuple, keys: jax.Array, d_out: jax.Array) -> tuple:
-      out, pullback = jax.vjp(lambda *arrays: form(*arrays, keys, rate, epsilon), *operands)
+      def both(x: jax.Array, update: jax.Array, *vectors: jax.Array) -> jax.Array:
+        update = form.bias_and_gelu(update, vectors[0], tanh_form)
+        return form.add_and_norm(x, update, *vectors, keys, rate, epsilon)
+
+      out, pullback = jax.vjp(both, *operands)
       return out, *pullback(d_out)
 
     return _compiled(both_ways, operands, keys, d_out)
@@ -99,7 +136,7 @@ def judge(trial: Callable[[Any], Callable[[], Any]], fused: Any, portable: Any) 
   fused_time, portable_time = best_seconds(run_fused), best_seconds(run_portable)
   times = f"{fused_time * 1e3:.2f} ms against {portable_time * 1e3:.2f} ms"
   return Verdict(
-    True, fused_time <= portable_time, f"it agrees with the XLA form and takes {times}"
+    True, fused_time <= portable_time, f"it agrees with the XLA form and takes {times}", fused_time
   )
 
 

@@ -149,6 +149,40 @@ def _mix(
   return jnp.einsum("bhij,bjhk->bihk", weights.astype(value.dtype), value)
 
 
+def biased_queries(
+  query: Float[Array, "B Q H K"], relative: Relative
+) -> tuple[Float[Array, "B Q H K"], Float[Array, "B Q H K"], Float[Array, "B H Q"]]:
+  """Scaled: for keys, for distances, and the score that a key of their own type gains."""
+  biases = relative.content_bias, relative.distance_bias, relative.type_bias
+  by_content, by_distance, by_type = (
+    ((query + bias) * query.shape[-1] ** -0.5).astype(query.dtype) for bias in biases
+  )
+  # Softmax ignores what all keys share, so only the difference of the two vectors counts.
+  own, other = relative.type_vectors
+  return by_content, by_distance, (by_type * (own - other)).sum(-1).transpose(0, 2, 1)
+
+
+def xla_stream(
+  query: Float[Array, "B Q H K"],
+  key: Float[Array, "B M+L H K"],
+  value: Float[Array, "B M+L H K"],
+  targets: Int[Array, "B Q"] | None,
+  marks: Marks,
+  relative: Relative,
+  dropout: AttentionDropout | None,
+) -> Float[Array, "B Q H K"]:
+  """The query stream at `targets`, or with None the content stream."""
+  length = relative.distances.shape[1] - key.shape[1]
+  at = jnp.tile(jnp.arange(length), (len(query), 1)) if targets is None else targets
+  visible, same_type = visibility(marks, at + key.shape[1] - length, targets is not None)
+  by_content, by_distance, by_type = biased_queries(query, relative)
+  products = jnp.einsum("bihk,brhk->bhir", by_distance, relative.distances)
+  shifted = _shift(products) if targets is None else _shift_targets(products, at, length)
+  scores = jnp.einsum("bihk,bjhk->bhij", by_content, key).astype(jnp.float32)
+  scores += shifted + jnp.where(same_type[:, None], by_type[..., None], 0)
+  return _mix(scores.astype(query.dtype), value, visible, dropout)
+
+
 @jax.jit
 def xla_two_stream(
   query: Float[Array, "B L+P H K"],
@@ -160,24 +194,13 @@ def xla_two_stream(
   dropout: AttentionDropout | None = None,
 ) -> Float[Array, "B L+P H K"]:
   """Scores each query against every distance once, and shifts the scores into place."""
-  (rows, num_queries, _, width), dtype = query.shape, query.dtype
-  length = num_queries - targets.shape[1]
-
-  def attend(part: slice, at: Int[Array, "B Q"], is_query_stream: bool) -> Float[Array, "B Q H K"]:
-    def biased(bias: Float[Array, "H K"]) -> Float[Array, "B Q H K"]:
-      return ((query[:, part] + bias) * width**-0.5).astype(dtype)
-
-    visible, same_type = visibility(marks, at + key.shape[1] - length, is_query_stream)
-    by_distance = jnp.einsum("bihk,brhk->bhir", biased(relative.distance_bias), relative.distances)
-    shifted = _shift_targets(by_distance, at, length) if is_query_stream else _shift(by_distance)
-    # Softmax ignores what all keys share, so only the difference of the two vectors counts.
-    own, other = relative.type_vectors
-    by_type = (biased(relative.type_bias) * (own - other)).sum(-1).transpose(0, 2, 1)
-    scores = jnp.einsum("bihk,bjhk->bhij", biased(relative.content_bias), key).astype(jnp.float32)
-    scores += shifted + jnp.where(same_type[:, None], by_type[..., None], 0)
-    return _mix(scores.astype(dtype), value, visible, dropout and dropout.of_queries(part))
-
-  content = attend(slice(length), jnp.tile(jnp.arange(length), (rows, 1)), False)
-  if length == num_queries:
-    return content
-  return jnp.concatenate([content, attend(slice(length, None), targets, True)], axis=1)
+  length = query.shape[1] - targets.shape[1]
+  streams = [(slice(length), None), (slice(length, None), targets)][: 1 + bool(targets.shape[1])]
+  return jnp.hstack(
+    [
+      xla_stream(
+        query[:, part], key, value, at, marks, relative, dropout and dropout.of_queries(part)
+      )
+      for part, at in streams
+    ]
+  )

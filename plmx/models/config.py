@@ -8,6 +8,7 @@ import jax
 
 from plmx.errors import Error, suggestion
 from plmx.kernels.positions import Sinusoids
+from plmx.kernels.tuning import DEFAULT
 
 
 class Positions(NamedTuple):
@@ -78,6 +79,7 @@ class EncoderConfig:
   attention_dropout: float = 0.1
   activation_dropout: float = 0.0
   attention: Any = "auto"
+  attention_tuning: str = DEFAULT.name
   row_kernels: str = "auto"
   dtype: str = "float32"
   remat: str = "none"
@@ -134,6 +136,10 @@ class EncoderConfig:
     return self.positions.relative == "projected"
 
   @property
+  def has_tanh_gelu(self) -> bool:
+    return self.activation == "gelu_tanh"
+
+  @property
   def head_size(self) -> int:
     return self.hidden_size // self.num_heads
 
@@ -167,6 +173,12 @@ class EncoderConfig:
         f"{prompts}. Lower data.seq_len, raise model.max_positions, or use model.encoder=nezha, "
         "which has none."
       )
+
+  def check_packing(self) -> None:
+    """What belongs to a whole row cannot be shared by several sequences."""
+    parts = [f"model.{name}" for name in PARTS if getattr(self, name)]
+    for part in parts + [f"model.encoder={self.encoder}"] * self.has_two_streams:
+      raise Error(f"data.pack cannot go with {part}, which needs a row to itself. Unset data.pack.")
 
   def flops_per_row(self, length: Any) -> Any:
     """Of the layers' products, forward and backward, without position terms. Takes arrays too."""

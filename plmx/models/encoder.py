@@ -3,6 +3,7 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
@@ -13,6 +14,7 @@ from plmx.models.config import EncoderConfig
 from plmx.models.entity_stream import FusingLayer, new_stream
 from plmx.models.layer_loop import run_layers
 from plmx.models.layers import Layer, Norm, TokenKeys, Tokens, derive
+from plmx.models.packing import Packing
 from plmx.models.prompts import Prompts
 from plmx.models.two_stream import TwoStreamStack
 
@@ -60,7 +62,7 @@ def _after_prompts(tokens: Tokens, count: int, added: int) -> Tokens:
   pairs = zip(
     (first, first, first + 1, first + jnp.arange(added)), (*tokens[:3], places), strict=True
   )
-  return Tokens._make([*(jnp.concatenate(pair, axis=1) for pair in pairs), None])
+  return Tokens(*(jnp.concatenate(pair, axis=1) for pair in pairs))  # type: ignore[arg-type]
 
 
 class Stack(nn.Module):
@@ -89,6 +91,11 @@ class Stack(nn.Module):
       None if row_keys is None else fold_in(row_keys[:, None], places)
       for places in (tokens.position_ids, jnp.arange(cfg.prompt_length))
     )
+    packing = None
+    if tokens.packed_places is not None:
+      packing = Packing(tokens.packed_places, tokens.segment_ids)
+      tokens, keys = jax.tree.map(packing.pack, (tokens._replace(packed_places=None), keys))
+      tokens = tokens._replace(segment_ids=packing.segment_ids)
     words = prompts.words() if prompts and added else None
     states = [self.embeddings(tokens, derive(keys, 0), words)]
     own = [
@@ -105,6 +112,8 @@ class Stack(nn.Module):
     for layer, arguments in zip(self.layer[plain:], own[plain:], strict=True):
       x, stream = layer(states[-1], segments, *arguments, stream)
       states.append(x)
+    if packing:
+      return list(map(packing.unpack, states))
     return [x[:, added:] for x in states] if added else states
 
 

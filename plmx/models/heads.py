@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import Encoder, Tokens
-from plmx.models.layers import Linear, Norm, gelu
+from plmx.models.layers import Linear, Logits, Norm, gelu
 
 
 def pick(states: Float[Array, "B L D"], positions: Int[Array, "B P"]) -> Float[Array, "B P D"]:
@@ -22,16 +22,16 @@ def class_states(
 
 
 class MaskedLMHead(nn.Module):
-  """Float32 logits over the vocabulary. The matrix is the word table; the bias is its own."""
+  """Logits over the vocabulary. The matrix is the word table; the bias is its own."""
 
   config: EncoderConfig
 
   @nn.compact
-  def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Float[Array, "B P V"]:
+  def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Logits:
     cfg = self.config
     x = Norm(cfg, name="norm")(gelu(cfg, Linear(cfg, cfg.hidden_size, name="transform")(x)))
     bias = self.param("bias", nn.initializers.zeros, (cfg.vocab_size,))
-    return (x @ words.astype(cfg.dtype).T).astype(jnp.float32) + bias
+    return Logits(x @ words.astype(cfg.dtype).T, bias)
 
 
 class EntityHead(nn.Module):
@@ -49,10 +49,14 @@ class EntityHead(nn.Module):
 
 class PretrainingOutput(NamedTuple):
   states: Float[Array, "B L D"]
-  word_logits: Float[Array, "B P V"]
+  words: Logits
   pooled: Float[Array, "B D"] | None
   pair_logits: Float[Array, "B C"] | None
   entity_points: Float[Array, "B E W"] | None
+
+  @property
+  def word_logits(self) -> Float[Array, "B P V"]:
+    return self.words.total()
 
 
 class PretrainingModel(nn.Module):
@@ -74,15 +78,15 @@ class PretrainingModel(nn.Module):
     encoder = Encoder(cfg, name="encoder")
     states = encoder(tokens, row_keys)[-1]
     head = MaskedLMHead(cfg, name="mlm_head")
-    word_logits = head(pick(states, target_positions), encoder.embeddings.words)
+    words = head(pick(states, target_positions), encoder.embeddings.words)
     points = None
     if cfg.entities and mention_positions is not None:
       points = EntityHead(cfg, cfg.entities.width, name="entity_head")(
         pick(states, mention_positions)
       )
     if not self.num_pair_classes:
-      return PretrainingOutput(states, word_logits, None, None, points)
+      return PretrainingOutput(states, words, None, None, points)
     summary = class_states(states, class_positions)
     pooled = jnp.tanh(Linear(cfg, cfg.hidden_size, name="pooler")(summary).total())
     pair_logits = Linear(cfg, self.num_pair_classes, name="pair_head")(pooled).total()
-    return PretrainingOutput(states, word_logits, pooled, pair_logits.astype(jnp.float32), points)
+    return PretrainingOutput(states, words, pooled, pair_logits.astype(jnp.float32), points)

@@ -12,7 +12,7 @@ from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import LearnedDistances, Sinusoids
 from plmx.models.attention_forms import attention_function
 from plmx.models.config import EncoderConfig
-from plmx.models.row_forms import add_and_norm_function
+from plmx.models.row_forms import row_kernels
 
 TokenKeys = UInt32[Array, "B L"] | None  # Dropout keys; None turns dropout off.
 
@@ -32,6 +32,7 @@ class Tokens(NamedTuple):
   segment_ids: Int[Array, "B L"]  # Tokens see only their own segment; 0 is padding.
   position_ids: Int[Array, "B L"]
   entities: Entities | None = None
+  packed_places: Int[Array, "B R"] | None = None  # See `plmx.data.packing`.
 
 
 class Prefix(NamedTuple):
@@ -67,6 +68,11 @@ class Product(NamedTuple):
     return self.unbiased + self.bias.astype(self.unbiased.dtype)
 
 
+class Logits(Product):
+  def total(self) -> Float[Array, "... V"]:
+    return self.unbiased.astype(jnp.float32) + self.bias
+
+
 class Linear(nn.Module):
   """Float32 weights, multiplied in the config's dtype."""
 
@@ -86,8 +92,8 @@ class Linear(nn.Module):
     return Product(x.astype(cfg.dtype) @ kernel.astype(cfg.dtype), bias)
 
 
-def gelu(config: EncoderConfig, x: Product) -> Float[Array, "... F"]:
-  return rowwise.bias_and_gelu(*x, config.activation == "gelu_tanh")
+def gelu(config: EncoderConfig, x: Product) -> Float[Array, "B L F"]:
+  return row_kernels(config).bias_and_gelu(*x, config.has_tanh_gelu)
 
 
 class Norm(nn.Module):
@@ -104,7 +110,7 @@ class Norm(nn.Module):
     offset = self.param("bias", nn.initializers.zeros, (x.shape[-1],))
     if update is None:
       return rowwise.layer_norm(x, scale, offset, cfg.norm_epsilon).astype(cfg.dtype)
-    add_and_norm = add_and_norm_function(cfg)
+    add_and_norm = row_kernels(cfg).add_and_norm
     return add_and_norm(x, *update, scale, offset, keys, cfg.dropout, cfg.norm_epsilon)
 
 

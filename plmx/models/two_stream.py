@@ -19,7 +19,7 @@ from plmx.kernels.positions import sinusoid
 from plmx.models.attention_forms import two_stream_function
 from plmx.models.config import EncoderConfig
 from plmx.models.layer_loop import run_layers
-from plmx.models.layers import FeedForward, Linear, Norm, Site, TokenKeys, Tokens, derive
+from plmx.models.layers import FeedForward, Linear, Logits, Norm, Site, TokenKeys, Tokens, derive
 
 Memory = Sequence[Float[Array, "B M D"]]  # Each layer's input at the M tokens before a row.
 # Dropout counters that no token's position, and no layer's number, can be.
@@ -182,8 +182,12 @@ class TwoStreamStack(nn.Module):
 
 class PermutationOutput(NamedTuple):
   states: Float[Array, "B L D"]
-  word_logits: Float[Array, "B P V"]
+  words: Logits
   memory: Memory | None  # For the row that starts `reuse_length` tokens later.
+
+  @property
+  def word_logits(self) -> Float[Array, "B P V"]:
+    return self.words.total()
 
 
 class PermutationModel(nn.Module):
@@ -215,6 +219,6 @@ class TiedOutput(nn.Module):
   config: EncoderConfig
 
   @nn.compact
-  def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Float[Array, "B P V"]:
+  def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Logits:
     bias = self.param("bias", nn.initializers.zeros, (len(words),))
-    return (x @ words.astype(self.config.dtype).T).astype(jnp.float32) + bias
+    return Logits(x @ words.astype(self.config.dtype).T, bias)

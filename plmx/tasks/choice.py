@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Float
 
 from plmx.data.layout import Spans
+from plmx.data.packing import PLACES
 from plmx.data.task_files import choices
 from plmx.data.task_files.choices import Choices
 from plmx.data.task_rows import TaskRows, share_room, tokenize
@@ -24,7 +25,7 @@ from plmx.tasks.finetuning.kind import Kind, Prediction
 from plmx.tasks.finetuning.task import task_of
 from plmx.tasks.text import ENTITY_INPUTS, TOKEN_INPUTS
 
-_BY_OPTION = (*TOKEN_INPUTS, *ENTITY_INPUTS, "class_positions")
+_BY_OPTION = (*TOKEN_INPUTS, *ENTITY_INPUTS, PLACES, "class_positions")
 
 
 def _segments(example: Choices, option: str) -> tuple[str, str]:

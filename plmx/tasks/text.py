@@ -7,12 +7,13 @@ from typing import Any
 from plmx import log
 from plmx.config.flat import to_plain
 from plmx.data.layout import Layout
+from plmx.data.packing import PLACES
 from plmx.data.task_files.records import Example
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.interop import native
 from plmx.interop.transfer import transfer
-from plmx.models.attention_forms import attention_function, choose_attention
+from plmx.models.attention_forms import attention_function, choose_attention, choose_tuning
 from plmx.models.config import EncoderConfig
 from plmx.models.layer_loop import choose_layer_loop
 from plmx.models.layers import Entities, Tokens
@@ -30,7 +31,9 @@ ENTITY_INPUTS = ("entity_vectors", "entity_positions")
 
 def tokens_of(batch: Batch) -> Tokens:
   entities = Entities(*(batch[n] for n in ENTITY_INPUTS)) if ENTITY_INPUTS[0] in batch else None
-  return Tokens(*(batch[name] for name in TOKEN_INPUTS))._replace(entities=entities)
+  return Tokens(*(batch[name] for name in TOKEN_INPUTS))._replace(
+    entities=entities, packed_places=batch.get(PLACES)
+  )
 
 
 def new_tokenizer(config: Any, examples: Sequence[Example]) -> Tokenizer:
@@ -85,6 +88,8 @@ class TextTask(Task):
         f"{model.num_token_types}. Raise it."
       )
     self.encoder_config.check_length(self.config.data.seq_len)
+    if self.config.data.pack:
+      self.encoder_config.check_packing()
     attention_function(self.encoder_config)
 
   def layer_depth(self, path: tuple[str, ...]) -> int:
@@ -94,7 +99,9 @@ class TextTask(Task):
     return layers - 1 - int(number) if name == "layer" else layers
 
   def choose_kernels(self) -> None:
-    form, reason = choose_attention(self.encoder_config, self.config.data.seq_len)
+    needs = self.config.data.seq_len, self.config.deterministic
+    self.config.model.attention_tuning = choose_tuning(self.encoder_config, *needs)
+    form, reason = choose_attention(self.encoder_config, *needs)
     self.config.model.attention = form
     log.info(f"Attention: {to_plain(form)} ({reason}).")
     self.config.model.row_kernels, reason = choose_row_kernels(self.encoder_config)

@@ -19,7 +19,7 @@ def bench(config: Any, steps: int) -> dict[str, Any]:
     trainer, *trainer.init(), 0, _WARMUP_STEPS + steps, lambda step: step == _WARMUP_STEPS
   )
   for done in itertools.islice(timed, _WARMUP_STEPS, None):
-    pace.add(done.tokens, done.seconds, done.waiting)
+    pace.add(done.tokens, done.seconds, done.waiting, done.share)
   largest = trainer.compiled_step(trainer.inputs(trainer.task.largest_step))
   return {
     "mfu": None,

@@ -4,6 +4,8 @@ import contextlib
 import time
 from typing import Any
 
+import jax
+
 from plmx import log
 from plmx.errors import Error
 from plmx.tasks.base import Tree
@@ -84,7 +86,8 @@ def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
       state, frozen = trainer.init()
     best, pace = Best(workdir, trainer.task.best_by), new_pace(trainer)
     calendar = _Calendar(config, last, stack.enter_context(faults.deferred_signals()))
-    closing(checkpoints)
+    if jax.process_count() == 1:  # After a fault among several, a save could wait for the dead.
+      closing(checkpoints)
     records, progress = closing(Records(workdir, first)), closing(Progress(first, last))
     profile = closing(Profile(workdir, first + 1, config.profile_steps))
     if trainer.starts_pretrained and (scores := trainer.evaluate(state.params, frozen)):
@@ -102,7 +105,7 @@ def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
           f"{step}, so none was applied. Lower optimizer.learning_rate, or set model.dtype=float32."
         )
       evaluates, logs = calendar.evaluates(step), calendar.logs(step)
-      pace.add(done.tokens, done.seconds, done.waiting)
+      pace.add(done.tokens, done.seconds, done.waiting, done.share)
       progress.show(step, metrics["loss"], pace, logs)
       checkpoints.check()
       if done.state is None:

@@ -1,6 +1,7 @@
 """`plmx plan`: compiles the real step for TPUs that are not here, and says what it would take."""
 
 import copy
+import functools
 import importlib.util
 import os
 from typing import Any
@@ -93,6 +94,8 @@ def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
   task.config.update(batch_size=config.batch_size, steps=config.steps)
   settle_steps(task)
 
+  if task.config.get("data.pack"):
+    log.info("The plan is for rows that are not packed, which is the most that a step can take.")
   meshes = [dict(config.mesh)]
   if meshes == [{"data": -1, "fsdp": 1, "tensor": 1}]:
     meshes.append({"data": slices, "fsdp": -1, "tensor": 1})
@@ -115,7 +118,9 @@ def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
       "memory_limit_gib": topology.chip.memory_gib,
     }
     try:
-      program.fit_in_memory(inputs, int(topology.chip.memory_gib * _GIB))
+      program.fit_in_memory(
+        functools.partial(copy.copy, inputs), int(topology.chip.memory_gib * _GIB)
+      )
     except TooLarge as error:
       log.info(reason := str(error))
       continue

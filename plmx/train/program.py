@@ -2,22 +2,26 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Int
 
 from plmx import log
+from plmx.data import packing
 from plmx.errors import Error
 from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
 from plmx.train import (
   faults,
+  first_weights,
   hardware,
   hosts,
   microbatch,
   optimizers,
   precision,
-  pretrained,
   sharding,
 )
 from plmx.train.step import Passes, State, train_step
@@ -31,6 +35,7 @@ class Inputs(NamedTuple):
   batch: Batch
   shared: Tree
   tokens: int  # Without padding.
+  share: float = 1.0  # Of the rows, that are left after packing.
 
 
 class TooLarge(Error):
@@ -89,8 +94,8 @@ class Program:
       }
     return jax.jit(function, out_shardings=out_shardings, compiler_options=flags, **options)
 
-  def _new_state(self, key: jax.Array, given: pretrained.ByPath) -> tuple[State, Tree]:
-    params, frozen = pretrained.overlay(Parameters(*self.task.init(key)), given)
+  def _new_state(self, key: jax.Array, given: first_weights.ByPath) -> tuple[State, Tree]:
+    params, frozen = first_weights.overlay(Parameters(*self.task.init(key)), given)
     guard = precision.Guard.start(self.config.model.dtype)
     return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
 
@@ -99,6 +104,16 @@ class Program:
     by_weight = functools.partial(sharding.weight_shardings, mesh=self.mesh)
     carry = jax.tree.map(lambda _: sharding.by_row(self.mesh), state.carry)
     return placed(shapes, (by_weight(state)._replace(carry=carry), by_weight(frozen)))
+
+  def rows(self, step: int, numbers: Int[np.ndarray, "B"], spare: int = 0) -> tuple[Batch, float]:
+    """These rows of a step, with their places if they are packed, and the share that leaves."""
+    size = self.config.microbatch_size
+    if not self.config.get("data.pack"):
+      return self.task.batch(step, numbers), 1.0
+    whole = self.task.batch(step, np.arange(self.config.batch_size))  # Hosts must agree on a shape.
+    places = packing.plan_places(whole["segment_ids"], size, spare)
+    rows = {name: x[numbers] for name, x in {**whole, packing.PLACES: places}.items()}
+    return rows, places.shape[-1] / places[:size, ..., 0].size
 
   def traced_step(self, inputs: Inputs) -> jax.stages.Traced:
     step = self._jit(
@@ -121,7 +136,7 @@ class Program:
       self.compile_seconds += time.perf_counter() - start
     return self._compiled[key]
 
-  def _activation_bytes(self, inputs: Inputs) -> float:
+  def activation_bytes(self, inputs: Inputs) -> float:
     """What one row's forward pass keeps for the backward pass."""
 
     def saved(params: Tree, frozen: Tree, shared: Tree, batch: Batch, carry: Tree) -> Any:
@@ -131,9 +146,10 @@ class Program:
 
       return jax.vjp(forward, params)[1]
 
+    unpacked = {name: x for name, x in inputs.batch.items() if name != packing.PLACES}
     rows = jax.tree.map(
       lambda x: jax.ShapeDtypeStruct((_PROBE_ROWS, *x.shape[1:]), x.dtype),
-      (inputs.batch, self.state_shapes.carry),
+      (unpacked, self.state_shapes.carry),
     )
     whole = jax.tree.map(
       lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
@@ -142,9 +158,11 @@ class Program:
     one_device = self.mesh.abstract_mesh.update(axis_sizes=(1,) * len(self.mesh.axis_names))
     with jax.sharding.use_abstract_mesh(one_device):
       kept = jax.eval_shape(saved, *whole, *rows)
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
+    return (
+      inputs.share * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
+    )
 
-  def fit_in_memory(self, inputs: Inputs, limit: int) -> None:
+  def fit_in_memory(self, inputs: Callable[[], Inputs], limit: int) -> None:
     """Settles `microbatch_size` and `model.remat`. Recomputing is slower, so it comes last."""
     config, rows = self.config, self.config.batch_size // sharding.row_shards(self.mesh)
     choices = ("none", "layers") if config.model.remat == "auto" else (config.model.remat,)
@@ -155,7 +173,7 @@ class Program:
       config.microbatch_size = size
       log.info(f"Compiling the step for {size} row(s) per device and pass.")
       try:
-        needed = microbatch.bytes_needed(self.compiled_step(inputs))
+        needed = microbatch.bytes_needed(self.compiled_step(inputs()))
       except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
         if not faults.is_out_of_memory(error):
           raise
@@ -173,9 +191,10 @@ class Program:
       if wanted:
         if measure(wanted) <= limit:
           return
-      elif size := microbatch.largest_that_fits(
-        rows, limit, fixed, self._activation_bytes(inputs), measure, climbs
-      ):
+        continue
+      config.microbatch_size = rows
+      per_row = self.activation_bytes(inputs())
+      if size := microbatch.largest_that_fits(rows, limit, fixed, per_row, measure, climbs):
         config.microbatch_size = size
         return
     raise TooLarge(

@@ -25,8 +25,10 @@ class Pace:
   tokens: int = 0
   seconds: float = 0.0
   waiting: float = 0.0
+  work: float = 0.0  # In steps; a packed one is less than one.
 
-  def add(self, tokens: int, seconds: float, waiting: float) -> None:
+  def add(self, tokens: int, seconds: float, waiting: float, share: float) -> None:
+    self.work += share
     self.steps += 1
     self.tokens += tokens
     self.seconds += seconds
@@ -42,7 +44,7 @@ class Pace:
       "input_wait_fraction": self.waiting / self.seconds,
     }
     return rates | (
-      {"mfu": self.steps * self.mfu_seconds / self.seconds} if self.mfu_seconds else {}
+      {"mfu": self.work * self.mfu_seconds / self.seconds} if self.mfu_seconds else {}
     )
 
   def time_for(self, steps: int) -> str:

@@ -18,6 +18,7 @@ _FOR_THESE_DEVICES = {
   "model.remat": "auto",
   "model.attention": "auto",
   "model.row_kernels": "auto",
+  "model.attention_tuning": "search",
   "model.layer_loop": "auto",
 }
 

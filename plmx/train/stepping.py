@@ -21,6 +21,7 @@ class Stepped(NamedTuple):
   state: State | None  # Where the run pauses; valid until the next step is asked for.
   metrics: dict[str, Any]
   tokens: int
+  share: float
   seconds: float
   waiting: float
 
@@ -61,7 +62,9 @@ def run_steps(
       trainer.report(f"running step {step}")
       state, metrics = trainer.step(state, frozen, inputs)
       stays = pauses(step) or step == last
-      queued.append(Stepped(step, state if stays else None, metrics, inputs.tokens, 0, waiting))
+      queued.append(
+        Stepped(step, state if stays else None, metrics, inputs.tokens, inputs.share, 0, waiting)
+      )
       while len(queued) > (0 if stays else 1):
         done = queued.popleft()
         values = {name: value.item() for name, value in jax.device_get(done.metrics).items()}

@@ -18,7 +18,7 @@ from plmx.data.embeddings.benchmark import Plot
 from plmx.errors import Error
 from plmx.interop import native
 from plmx.tasks.base import Parameters, Task, Tree
-from plmx.train import hardware, hosts, pretrained, sharding
+from plmx.train import first_weights, hardware, hosts, sharding
 from plmx.train.program import Inputs, Program, shardings_of
 from plmx.train.step import Scalars, State, eval_step
 
@@ -79,30 +79,33 @@ class Trainer(Program):
     super().__init__(task, mesh)
     self._rows = sharding.local_rows(self.config.batch_size, mesh)
     shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
-    self._given = {} if resumes else pretrained.by_path(task.pretrained(shapes))
+    self._given = {} if resumes else first_weights.by_path(task.pretrained(shapes))
     self.plots: Sequence[Plot] = ()  # Of the latest evaluation.
     self.report: Callable[[str], None] = lambda doing: None  # Told of each piece of work.
     limit = min(hosts.gather(hardware.memory_limit(mesh.local_devices[0])))
-    self.fit_in_memory(self.inputs(task.largest_step), limit)
+    self.fit_in_memory(lambda: self.inputs(task.largest_step, spare=1), limit)
     self._eval_step = self._jit(functools.partial(eval_step, task), sharding.replicated(mesh))
 
   def init(self) -> tuple[State, Tree]:
     """A new run's state and frozen parameters, made shard by shard."""
     shardings = shardings_of((self.state_shapes, self.frozen_shapes))
-    given = pretrained.put(self._given, Parameters(self.state_shapes.params, self.frozen_shapes))
-    new_state = jax.jit(self._new_state, out_shardings=shardings)
-    return new_state(jax.random.key(self.config.seed), given)
+    shapes, key = (
+      Parameters(self.state_shapes.params, self.frozen_shapes),
+      jax.random.key(self.config.seed),
+    )
+    given = first_weights.drawn_one_by_one(self.task.init, key, shapes, self._given)
+    return jax.jit(self._new_state, out_shardings=shardings)(key, first_weights.put(given, shapes))
 
   @property
   def starts_pretrained(self) -> bool:
     return bool(self._given)
 
-  def inputs(self, step: int) -> Inputs:
-    rows = self.task.batch(step, self._rows)
+  def inputs(self, step: int, spare: int = 0) -> Inputs:
+    rows, share = self.rows(step, self._rows, spare)
     local_tokens = int(np.count_nonzero(rows.get("segment_ids", 0)))
     tokens = local_tokens * self.config.batch_size // len(self._rows)
     shared = sharding.put_whole(self.task.shared(step), self.mesh)
-    return Inputs(sharding.put_rows(rows, self.mesh), shared, tokens)
+    return Inputs(sharding.put_rows(rows, self.mesh), shared, tokens, share)
 
   def step(self, state: State, frozen: Tree, inputs: Inputs) -> tuple[State, Scalars]:
     """Consumes `state`, whose buffers are reused."""

@@ -12,7 +12,8 @@ from plmx.kernels.attention import reference_attention, xla_attention
 from plmx.kernels.attention_fused import fused_attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import LearnedDistances, Sinusoids
-from tests.kernels.devices import eight_h100s, four_devices
+from plmx.kernels.tuning import TUNINGS
+from tests.kernels.devices import cuda_kernels, eight_h100s, four_devices
 
 
 def operands(num_queries, num_keys, width, rate, rows=2, heads=2):
@@ -103,7 +104,6 @@ FAST_FORMS = {"xla": xla_attention, "gpu": fused_attention, "tpu": tpu_attention
     (Sinusoids(4), 215, 70, 16, 0.1),
     (Sinusoids(None), 100, 141, 32, 0.1),
     (Sinusoids(64), 1, 1, 8, 0.0),
-    (Sinusoids(64), 512, 512, 128, 0.1),
     (None, 97, 141, 32, 0.1),
   ],
 )
@@ -117,6 +117,33 @@ def test_a_row_of_padding_gives_zeros_both_ways(form):
   arrays, cotangent, masks, _ = operands(9, 9, 16, 0)
   results = both_ways(form, Sinusoids(4), arrays, cotangent, [0 * m for m in masks], None)
   assert not any(np.asarray(result).any() for result in results)
+
+
+@pytest.mark.parametrize(
+  "name, relative", [("32-2-3-1", Sinusoids(40)), ("128-8-2-2", Sinusoids(64)), ("64-4-2-1", None)]
+)
+def test_other_tunings_match_the_reference_and_lower_for_cuda(name, relative):
+  form, inputs = (
+    functools.partial(fused_attention, tuning=TUNINGS[name]),
+    operands(260, 270, 16, 0.1),
+  )
+  assert_forms_agree(form, reference_attention, relative, inputs)
+  assert len(cuda_kernels(functools.partial(both_ways, form, relative), *inputs)) == 3
+
+
+def test_the_tpu_kernel_with_wide_heads_and_large_tiles():
+  assert_forms_agree(
+    tpu_attention, reference_attention, Sinusoids(64), operands(512, 512, 128, 0.1, 1)
+  )
+
+
+def test_tiles_of_other_segments_and_of_padding_are_never_read():
+  (query, key, value), _, _, _ = operands(256, 256, 16, 0, rows=1)
+  segments = np.repeat([[1, 2, 2, 0]], 64, axis=1)
+  want = reference_attention(query, key, value, segments, segments, Sinusoids(4))
+  value[:, :64] = value[:, 192:] = np.nan  # A weight of 0 would not hide these.
+  got = fused_attention(query, key, value, segments, segments, Sinusoids(4))
+  np.testing.assert_allclose(got[:, 64:], want[:, 64:], atol=2e-5)
 
 
 def test_xla_form_has_no_gather_and_no_pairwise_vectors():

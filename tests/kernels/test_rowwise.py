@@ -2,14 +2,17 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from plmx.errors import Error
 from plmx.kernels import mesh, selection
-from plmx.kernels.rowwise import add_and_norm
+from plmx.kernels.gelu_fused import fused_bias_and_gelu
+from plmx.kernels.rowwise import RowKernels, add_and_norm
 from plmx.kernels.rowwise_fused import fused_add_and_norm
-from tests.kernels.devices import eight_h100s, four_devices
+from plmx.kernels.vocabulary import word_losses
+from tests.kernels.devices import cuda_kernels, eight_h100s, four_devices
 
 
 def operands(rows, length, width, dtype=np.float32):
@@ -64,8 +67,41 @@ def test_start_up_check_tells_a_right_kernel_from_one_with_another_mask():
     return add_and_norm(x, update, bias, scale, offset, keys + 1, *rest)
 
   trial = selection.row_trial((2, 8, 32), np.float32, 0.1, 1e-12)
-  assert selection.judge(trial, fused_add_and_norm, add_and_norm).correct
-  assert not selection.judge(trial, wrong, add_and_norm).correct
+  fused = RowKernels(fused_add_and_norm, fused_bias_and_gelu)
+  assert selection.judge(trial, fused, RowKernels()).correct
+  assert not selection.judge(trial, RowKernels(wrong), RowKernels()).correct
+
+
+@pytest.mark.parametrize("tanh_form", [False, True])
+def test_fused_gelu_equals_jaxs_and_lowers_for_cuda(tanh_form):
+  (x, _, bias, *_), _, d_out = operands(4, 19, 96)
+
+  def through(form, *inputs):
+    out, pullback = jax.vjp(lambda *arrays: form(*arrays, tanh_form), *inputs)
+    return out, *pullback(d_out.astype(out.dtype))
+
+  with jax.set_mesh(four_devices()):
+    got = jax.jit(functools.partial(through, fused_bias_and_gelu))(3 * x, bias)
+  assert_same(got, through(lambda x, b, tanh: jax.nn.gelu(x + b, tanh), 3 * x, bias))
+  lowered = cuda_kernels(functools.partial(through, fused_bias_and_gelu), x, bias)
+  assert len(lowered) == 2
+
+
+def test_the_vocabulary_loss_equals_optaxs_and_keeps_no_float32_logits():
+  (products, _, bias, *_), keys, _ = operands(3, 5, 50)
+  targets, weights = (keys % 50).astype(np.int32), keys / 2**32
+
+  def plain(products, bias, targets):
+    logits = products + bias
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
+
+  def through(form, products):
+    losses, pullback, best = jax.vjp(lambda *x: form(*x, targets), products, bias, has_aux=True)
+    return (losses, best, *pullback(weights.astype(np.float32))), jax.tree.leaves(pullback)
+
+  assert_same(through(word_losses, 30 * products)[0], through(plain, 30 * products)[0])
+  kept = through(word_losses, products.astype(jax.numpy.bfloat16))[1]
+  assert [x.dtype.itemsize for x in kept if x.shape == products.shape] == [2]
 
 
 def test_on_a_gpu_auto_falls_back_but_a_wrong_kernel_that_was_asked_for_is_an_error(monkeypatch):

@@ -34,5 +34,11 @@ SETTINGS = {
     one_of("wordpiece", "bpe", "unigram"),
     may_change=True,
   ),
+  "data.pack": Setting(
+    bool,
+    False,
+    "In training, lets short rows share full ones inside the encoder. The losses stay the same.",
+    may_change=True,
+  ),
   "data.seq_len": Setting(int, 128, "Tokens in a row, special tokens included.", at_least(8)),
 }

@@ -51,10 +51,16 @@ SETTINGS = {
     may_change=True,
     is_code=True,
   ),
+  "model.attention_tuning": Setting(
+    str,
+    "64-4-2-2",
+    "The fused GPU kernel's tile, warps, stages and backward loops. `search` times a dozen.",
+    may_change=True,
+  ),
   "model.row_kernels": Setting(
     str,
     "auto",
-    "The form of each sublayer's bias, dropout, residual sum and LayerNorm.",
+    "The form of each sublayer's bias, GELU, dropout, residual sum and LayerNorm.",
     one_of("auto", "fused", "xla"),
     may_change=True,
   ),

@@ -17,7 +17,7 @@ class Model(HeadedModel):
     self.pair_head = Linear(self.config, len(self.head.labels))
 
   def word_logits(self, states: Float[Array, "B P D"]) -> Float[Array, "B P V"]:
-    return self.mlm_head(states, self.encoder.embeddings.words)
+    return self.mlm_head(states, self.encoder.embeddings.words).total()
 
   def mask_logits(self, tokens: Tokens, positions: Int[Array, "P"]) -> Float[Array, "B P V"]:
     return self.word_logits(self.states(tokens)[-1][:, positions])

@@ -17,7 +17,7 @@ class Model(HeadedModel):
     """For one row. The query stream predicts each position from the tokens at all the others."""
     times = jnp.zeros_like(tokens.ids).at[:, positions].set(1)
     states = self.encoder.stack(tokens, None, Order(times, positions[None], jnp.zeros(1, bool)))
-    return self.lm_head(states[-1][:, times.shape[1] :], self.encoder.embeddings.words)
+    return self.lm_head(states[-1][:, times.shape[1] :], self.encoder.embeddings.words).total()
 
   def outputs(
     self,
@@ -27,4 +27,4 @@ class Model(HeadedModel):
     row_keys: RowKeys,
   ) -> Outputs:
     """From the content stream, as in transformers when it is given no targets."""
-    return {"logits": self.lm_head(states, self.encoder.embeddings.words)}
+    return {"logits": self.lm_head(states, self.encoder.embeddings.words).total()}

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from plmx import log
 from plmx.kernels.attention import NEVER
+from plmx.kernels.vocabulary import word_losses
+from plmx.models.layers import Logits
 
 _SAMPLE_BATCH = 8  # Small enough for a large model to take a step on a CPU.
 
@@ -25,13 +26,12 @@ def fit_batch_to_sample(config: Any, most_rows: int) -> None:
 
 
 def score_words(
-  logits: Float[Array, "B P V"],
+  logits: Logits,
   targets: Int[Array, "B P"],
   is_target: Bool[Array, "B P"],
   vocab_size: int,
 ) -> tuple[Float[Array, "B"], Int[Array, "B"]]:
   """Each row's summed cross-entropy and its right answers. Spare ids are never predicted."""
-  if logits.shape[-1] > vocab_size:
-    logits = jnp.where(jnp.arange(logits.shape[-1]) < vocab_size, logits, NEVER)
-  losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-  return losses.sum(1, where=is_target), ((logits.argmax(-1) == targets) & is_target).sum(1)
+  bias = jnp.where(jnp.arange(len(logits.bias)) < vocab_size, logits.bias, NEVER)
+  losses, likeliest = word_losses(logits.unbiased, bias, targets)
+  return losses.sum(1, where=is_target), ((likeliest == targets) & is_target).sum(1)

@@ -93,7 +93,7 @@ class MaskedLM(TextTask):
     keys = batch["keys"] if context.training else None
     result: Any = self.module.apply({"params": params}, *_inputs(batch, keys))
     loss, right = score_words(
-      result.word_logits, batch["targets"], batch["is_target"], self.tokenizer.vocab_size
+      result.words, batch["targets"], batch["is_target"], self.tokenizer.vocab_size
     )
     losses, metrics = {"mlm_loss": loss}, {"mlm_accuracy": right}
     if result.pair_logits is not None:

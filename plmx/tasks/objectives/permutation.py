@@ -154,9 +154,7 @@ class PermutationLM(TextTask):
     else:
       result = self._apply(params, batch, self._own_memory(params, batch))
     targets = jnp.take_along_axis(batch["ids"], batch["target_positions"], axis=1)
-    loss, right = score_words(
-      result.word_logits, targets, batch["is_target"], self.tokenizer.vocab_size
-    )
+    loss, right = score_words(result.words, targets, batch["is_target"], self.tokenizer.vocab_size)
     return Output({"plm_loss": loss}, {"plm_accuracy": right}, carry=result.memory)
 
   def fingerprints(self) -> Mapping[str, str]:

@@ -1,0 +1,69 @@
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from plmx.kernels import selection
+from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.two_stream import Marks, Relative, reference_two_stream, xla_two_stream
+from plmx.kernels.two_stream_fused import fused_two_stream
+from tests.kernels.devices import cuda_kernels, four_devices
+
+
+def operands(length, memory, num_targets, width, rate, tables=2):
+  """Two rows and heads. The first row has two segments and padding."""
+  rng, num_keys = np.random.default_rng(0), memory + length
+  query, d_out, key, value = (
+    rng.standard_normal((2, size, 2, width), np.float32)
+    for size in (length + num_targets,) * 2 + (num_keys,) * 2
+  )
+  table = rng.standard_normal((tables, num_keys + length, 2, width), np.float32)
+  vectors = rng.standard_normal((5, 2, width), np.float32) / 2
+  segments = np.ones((2, num_keys), np.int32)
+  segments[0, -length // 3 :], segments[0, -length // 7 :] = 2, 0
+  marks = Marks(segments, *rng.integers([[[3]], [[9]]], size=(2, 2, num_keys), dtype=np.int32))
+  keys = [rng.integers(2**32, size=x.shape[:2], dtype=np.uint32) for x in (query, key)]
+  dropout = AttentionDropout.from_keys(*keys, 2, rate) if rate else None
+  targets = rng.integers(length, size=(2, num_targets), dtype=np.int32)
+  arrays = query, key, value, Relative(table, *vectors[:3], vectors[3:])
+  return jax.device_get((arrays, targets, marks, dropout, d_out))
+
+
+def both_ways(form, arrays, targets, marks, dropout, d_out):
+  out, pullback = jax.vjp(lambda q, k, v, r: form(q, k, v, targets, marks, r, dropout), *arrays)
+  return jax.tree.leaves((out, pullback(d_out.astype(out.dtype))))
+
+
+def assert_matches_the_reference(got, inputs):
+  want = jax.jit(functools.partial(both_ways, reference_two_stream))(*inputs)
+  for ours, theirs in zip(got, want, strict=True):
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("sizes", [(128, 64, 5, 16, 0.1), (70, 45, 3, 8, 0.2), (9, 0, 0, 8, 0, 1)])
+def test_the_fused_form_matches_the_reference(sizes):
+  inputs = operands(*sizes)
+  got = jax.jit(functools.partial(both_ways, fused_two_stream))(*inputs)
+  assert_matches_the_reference(got, inputs)
+
+
+def test_the_fused_form_per_shard_matches_the_reference():
+  inputs = operands(20, 8, 2, 8, 0.3)
+  with jax.set_mesh(four_devices()):
+    got = jax.jit(functools.partial(both_ways, fused_two_stream))(*inputs)
+  assert_matches_the_reference(got, inputs)
+
+
+def test_the_fused_form_lowers_for_cuda_and_has_no_pairwise_array():
+  inputs = operands(512, 384, 85, 64, 0.1)
+  assert len(cuda_kernels(functools.partial(both_ways, fused_two_stream), *inputs)) == 3
+  for form, is_pairwise in ((fused_two_stream, False), (xla_two_stream, True)):
+    traced = str(jax.make_jaxpr(functools.partial(both_ways, form))(*inputs))
+    assert bool(re.search(r"512,(896|1408)\]", traced)) == is_pairwise
+
+
+def test_the_start_up_check_passes_it():
+  trial = selection.two_stream_trial((1, 12, 1, 8), np.float32, 0.1)
+  assert selection.judge(trial, fused_two_stream, xla_two_stream).correct
