@@ -17,12 +17,17 @@ from plmx.kernels.triton import Blocked, Ref, like
 
 _ROWS, _AT_ONCE, _MOST_COLUMNS = 64, 4, 1024
 _CUBIC, _SCALE = 0.044715, math.sqrt(2 / math.pi)
+# Triton has no erf. This is Abramowitz and Stegun's 26.2.17, which is right to 7.5e-8.
+_TAIL_RATE = 0.2316419
+_TAIL: Any = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 
 
 def _gate(y: Float[Array, "R W"], tanh_form: bool) -> tuple[Array, Array]:
   """GELU(y) / y, and the derivative of that."""
   if not tanh_form:
-    return 0.5 * (1 + lax.erf(y * 0.5**0.5)), jnp.exp(-0.5 * y * y) * (0.5 * _SCALE)
+    density, t = jnp.exp(-0.5 * y * y) * (0.5 * _SCALE), 1 / (1 + _TAIL_RATE * jnp.abs(y))
+    tail = density * t * functools.reduce(lambda total, factor: total * t + factor, _TAIL)
+    return jnp.where(y < 0, tail, 1 - tail), density
   wave = jnp.tanh(_SCALE * y * (1 + _CUBIC * y * y))
   return 0.5 * (1 + wave), 0.5 * _SCALE * (1 - wave * wave) * (1 + 3 * _CUBIC * y * y)
 

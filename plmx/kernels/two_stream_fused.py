@@ -56,7 +56,7 @@ def _forward(plan: Plan, query: Queries, queries: Side, *by_key: Any) -> tuple[A
     plan,
     query.by_content,
     [*_blocked(own, (query, queries)), *_blocked(WHOLE, by_key)],
-    _blocked(own, [like(query.by_content), like(query.by_type)]),
+    _blocked(own, [like(query.by_content), jax.ShapeDtypeStruct(query.by_type.shape, "float32")]),
   )
   return out, (query, queries, by_key, out, log_total)
 

@@ -112,7 +112,7 @@ class Contrastive(TextTask):
     if not context.training:
       return Output(outputs=self._embed(params, batch, None, self.pooling.kind))
     count, views = batch["texts"].shape
-    rows = {name: x.reshape(count * views, -1) for name, x in batch.items() if x.ndim > 1}
+    rows = {name: x.reshape(count * views, *x.shape[2:]) for name, x in batch.items() if x.ndim > 1}
     keys = fold_in(batch["keys"][:, None], jnp.arange(views)).reshape(-1)
     vectors = self._embed(params, rows, keys, "pooler" if "pooler" in params else self.pooling.kind)
     return Output(outputs=(vectors.reshape(count, views, -1), batch["texts"], batch["is_real"]))
