@@ -4,6 +4,7 @@ import argparse
 import functools
 import io
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -68,9 +69,22 @@ def changed_experiment(experiment: str, flags: list[str]) -> Any:
   return config
 
 
+def _settings_apart(argv: list[str]) -> tuple[list[str], list[str]]:
+  """argparse would take a setting's value for a positional argument."""
+  parts: tuple[list[str], list[str]] = [], []
+  awaits_value = False
+  for word in argv:
+    is_setting = bool(re.match(r"--\w+\.", word))
+    parts[is_setting or (awaits_value and not word.startswith("--"))].append(word)
+    awaits_value = is_setting and "=" not in word and not word.startswith("--no")
+  return parts
+
+
 def execute(parser: argparse.ArgumentParser, argv: list[str] | None) -> int:
   """Calls the chosen `run`, and returns the exit status."""
-  arguments, overrides = parser.parse_known_args(argv)
+  own, overrides = _settings_apart(sys.argv[1:] if argv is None else argv)
+  arguments, unknown = parser.parse_known_args(own)
+  overrides = unknown + overrides
   if overrides and "config" not in arguments:
     parser.error(f"unrecognized arguments: {' '.join(overrides)}")
   arguments.overrides, arguments.leave = overrides, None
