@@ -27,11 +27,23 @@ def _with_generations(download):
   return handle
 
 
+def _with_either_quote(read):
+  """gcloud puts the boundary of an upload's parts in single quotes."""
+
+  def read_data(handler, query):
+    if kind := handler.headers["Content-Type"]:
+      handler.headers.replace_header("Content-Type", kind.replace("'", '"'))
+    return read(handler, query)
+
+  return read_data
+
+
 @contextlib.contextmanager
 def emulated_bucket():
   emulator, port = support.need("gcp_storage_emulator.server"), support.free_port()
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr(emulator.objects, "download", _with_generations(emulator.objects.download))
+    patch.setattr(emulator, "_read_data", _with_either_quote(emulator._read_data))
     for name in ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"):
       patch.setenv(name, f"http://127.0.0.1:{port}")
     for name, value in _CLIENTS.items():

@@ -145,7 +145,9 @@ def start(job: Job, arguments: argparse.Namespace) -> Order:
     [f"--node-count={slices}", f"--node-prefix={name}"] if slices > 1 else [f"--node-id={name}"]
   )
   create = _resource(
-    *("create", arguments, name, *nodes, f"--accelerator-type={topology.cloud_name}"),
+    "create",
+    arguments,
+    *(name, *nodes, f"--accelerator-type={topology.cloud_name}"),
     f"--runtime-version={_RUNTIMES[topology.generation]}",
     "--scopes=https://www.googleapis.com/auth/cloud-platform",
     f"--metadata-from-file=startup-script={stage / 'startup.sh'}",

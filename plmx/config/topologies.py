@@ -30,7 +30,7 @@ CHIPS = {
 
 class Topology(NamedTuple):
   generation: str
-  count: int
+  chips: int
 
   @property
   def chip(self) -> Chip:
@@ -38,16 +38,16 @@ class Topology(NamedTuple):
 
   @property
   def cloud_name(self) -> str:
-    return f"{self.generation.replace('v5e', 'v5litepod')}-{self.count * self.chip.per_name}"
+    return f"{self.generation.replace('v5e', 'v5litepod')}-{self.chips * self.chip.per_name}"
 
   @property
   def shape(self) -> str:
     """As even as powers of two allow."""
     sides = [2, 2, 1][: self.chip.dimensions]
-    while math.prod(sides) < self.count:
+    while math.prod(sides) < self.chips:
       sides = sorted(sides)
       sides[0] *= 2
-    return "x".join(map(str, sides if self.count == 4 else sorted(sides)))
+    return "x".join(map(str, sides if self.chips == 4 else sorted(sides)))
 
 
 def parse(name: str) -> Topology:

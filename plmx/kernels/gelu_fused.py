@@ -78,8 +78,8 @@ def _on_rows(tanh_form: bool, interpret: bool, x: Array, bias: Array) -> Array:
   return _launch(tanh_form, interpret, x, bias)[0]
 
 
-def _pull_back(tanh_form: bool, interpret: bool, saved: tuple, d_out: Array) -> tuple:
-  d_x, shares = _launch(tanh_form, interpret, *saved, d_out=d_out)
+def _pull_back(tanh_form: bool, interpret: bool, saved: tuple[Array, Array], d_out: Array) -> tuple:
+  d_x, shares = _launch(tanh_form, interpret, *saved, d_out)
   return d_x, shares.sum(0)
 
 

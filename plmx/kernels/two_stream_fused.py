@@ -106,10 +106,8 @@ def _attend_shard(
     return jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]), tree)
 
   segments, types, times = (x.astype(jnp.int32) for x in marks)
-  queries = Side(
-    *(x[:, -length:] for x in (segments, types, times)), dropout and dropout.query_bits
-  )
-  queries = longer(queries, extra_queries)
+  own = [x[:, -length:] for x in (segments, types, times)]
+  queries = longer(Side._make([*own, dropout and dropout.query_bits]), extra_queries)
   rate = dropout.rate if dropout else 0.0
   out = _attend_tiles(
     Plan(_TILE, pl.cdiv(length, _TILE), pl.cdiv(num_keys, _TILE), rate, interpret),

@@ -82,11 +82,10 @@ def traffic(program: str) -> Traffic:
       elif operation.endswith("-done"):
         moved += repeats * sum(_sizes(shapes))
       elif operation not in _MOVE_NOTHING and not operation.endswith("-start"):
-        walk(inner := called("calls", rest), repeats, trips)
+        walk(called("calls", rest), repeats, trips)  # Only for the collectives in it.
         if operands := _NAME.findall(rest.partition(")")[0]):
-          # A loop reads and writes one slice of what it has stacked.
-          slices = re.search("dynamic-(update-)?slice", operation + bodies.get(inner, ""))
           arrays = " ".join([shapes, *(shapes_of.get(operand, "") for operand in operands)])
+          slices = "s32[]" in arrays  # With an index, it takes one slice of what a loop stacks.
           moved += repeats * sum(_sizes(arrays, trips if slices else 1, main_memory_only=True))
     return moved
 

@@ -27,7 +27,7 @@ def _absent_devices(topology: topologies.Topology, slices: int) -> list[Any]:
   # Otherwise libtpu asks a cloud's metadata server what machine this is.
   os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
   os.environ |= {"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
-  os.environ["TPU_ACCELERATOR_TYPE"] = topology._replace(count=4).cloud_name
+  os.environ["TPU_ACCELERATOR_TYPE"] = topology._replace(chips=4).cloud_name
   os.environ.setdefault("TPU_LOG_DIR", "disabled")
   os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is opened.
   from jax.experimental.topologies import get_topology_desc

@@ -61,7 +61,7 @@ def cloud(bucket, tmp_path, monkeypatch):
       "CORE_DISABLE_USAGE_REPORTING": True,
       "COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": True,
       "STORAGE_PROCESS_COUNT": 1,
-      "STORAGE_RESUMABLE_THRESHOLD": 0,  # The emulator cannot read the other kind of upload.
+      "STORAGE_MAX_RETRIES": 0,
     }
     for name, value in settings.items():
       monkeypatch.setenv(f"CLOUDSDK_{name}", str(value))
