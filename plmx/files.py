@@ -30,6 +30,10 @@ def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 
 
 def make_folder(path: Path, way_out: str = "Choose a place you can write to.") -> Path:
+  if "gs:" in path.parts:  # What pathlib leaves of gs://.
+    raise Error(
+      "Only a single run writes to a bucket. Give a local folder, and copy it there after."
+    )
   try:
     path.mkdir(parents=True, exist_ok=True)
   except OSError as error:

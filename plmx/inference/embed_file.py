@@ -17,7 +17,6 @@ from plmx.errors import Error
 from plmx.inference.model import Model, load, warn_of_cuts
 
 _TEXTS_AT_ONCE = 16384  # Enough to fill most batches of every length.
-_LONGEST_DOCUMENT = 512  # For an encoder with no limit of its own.
 
 
 def _read_texts(path: Path) -> Iterator[tuple[str | None, str]]:
@@ -75,7 +74,7 @@ def embed_file(
     model = load(source, attention=attention)
     chosen, shape = model.pooling(pooling, normalize), (total, model.config.hidden_size)
     if corpus and not chosen.max_length:
-      chosen = chosen._replace(max_length=_LONGEST_DOCUMENT)
+      chosen = chosen._replace(max_length=model.config.working_length)
     np.lib.format.write_array_header_1_0(
       array, {"descr": "<f4", "fortran_order": False, "shape": shape}
     )

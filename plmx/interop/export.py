@@ -19,7 +19,6 @@ from plmx.interop.saved import SavedModel
 
 FORMATS = ("hf", "orbax", "onnx")
 _TOLERANCE = 1e-4  # Of an output's largest value, or of 1 if that is more.
-_DEFAULT_LENGTH = 512  # For an encoder that has no limit of its own.
 _PROBE_LENGTH = 37
 
 
@@ -78,7 +77,7 @@ def export(
   if kind not in FORMATS:
     raise Error(f"There is no export format {kind!r}. {suggestion(kind, FORMATS)}")
   limit = model.config.max_length
-  length = max_length or limit or _DEFAULT_LENGTH
+  length = max_length or model.config.working_length
   if not 0 < length <= (limit or length):
     raise Error(f"max_length is {length}, but {model.source} takes 1 to {limit} tokens.")
   writer = importlib.import_module(f"plmx.interop.formats.{kind}")

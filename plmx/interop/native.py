@@ -38,7 +38,9 @@ def sealed_in(objects: Iterable[str]) -> list[int]:
 
 
 def model_files(objects: list[str]) -> list[str]:
-  """Of a folder in a bucket, what loading its model needs: not the optimizer or older weights."""
+  """Of a run in a bucket, what its model needs: not the optimizer or older weights."""
+  if "config.json" not in objects:
+    return objects
   newest = [
     f"{kept}/{step}/"
     for kept in (BEST, CHECKPOINTS)

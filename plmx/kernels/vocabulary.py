@@ -20,13 +20,12 @@ def word_losses(
 
 
 def _forward(products: Array, bias: Array, targets: Array) -> tuple[Scores, tuple]:
-  def logit_of(words: Array) -> Array:
-    return jnp.take_along_axis(products, words[..., None], -1, mode="clip")[..., 0] + bias[words]
-
-  likeliest = (products + bias).argmax(-1)
-  peak = logit_of(likeliest)
-  log_total = peak + jnp.log(jnp.exp(products + bias - peak[..., None]).sum(-1))
-  return (log_total - logit_of(targets), likeliest), (products, bias, targets, log_total)
+  logits, words = products + bias, jnp.arange(len(bias))
+  peak = logits.max(-1, keepdims=True)
+  likeliest = jnp.where(logits == peak, words, len(bias)).min(-1)  # A CPU's argmax is slow.
+  log_total = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
+  own = jnp.take_along_axis(products, targets[..., None], -1, mode="clip")[..., 0] + bias[targets]
+  return (log_total - own, likeliest), (products, bias, targets, log_total)
 
 
 def _backward(saved: tuple, gradients: tuple) -> tuple:

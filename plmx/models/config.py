@@ -10,6 +10,8 @@ from plmx.errors import Error, suggestion
 from plmx.kernels.positions import Sinusoids
 from plmx.kernels.tuning import DEFAULT
 
+_USUAL_LENGTH = 512
+
 
 class Positions(NamedTuple):
   """How an encoder learns of word order."""
@@ -162,6 +164,11 @@ class EncoderConfig:
     initializers = jax.nn.initializers
     normal = initializers.normal if self.has_two_streams else initializers.truncated_normal
     return normal(self.init_std)
+
+  @property
+  def working_length(self) -> int:
+    """Where long documents are cut, even for an encoder that has no limit of its own."""
+    return self.max_length or _USUAL_LENGTH
 
   def check_length(self, seq_len: int) -> None:
     if self.max_length is not None and seq_len > self.max_length:

@@ -29,7 +29,6 @@ from plmx.tasks.text import TOKEN_INPUTS, TextTask, tokens_of
 
 _INPUTS = (*TOKEN_INPUTS, "class_positions")
 _THROUGH_POOLER = ("cls", "pooler")  # In training.
-_LONGEST_SCORED = 512  # For an encoder with no limit of its own.
 
 
 class Contrastive(TextTask):
@@ -72,7 +71,7 @@ class Contrastive(TextTask):
   def _score_on(self, benchmark: Benchmark | None) -> None:
     self._benchmark, self.eval_rows = benchmark, len(benchmark.texts) if benchmark else 0
     if benchmark:
-      self._longest = self.encoder_config.max_length or _LONGEST_SCORED
+      self._longest = self.encoder_config.working_length
       self._scored = rows_of(
         tokenize(self.tokenizer, benchmark.texts), self.tokenizer, self._longest
       )

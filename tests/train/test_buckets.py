@@ -63,3 +63,10 @@ def test_a_run_that_was_taken_over_stops_and_other_objects_are_left_alone(bucket
     plmx.run(toy_tasks.toy_config(Ousted), f"{bucket}/ousted")
   with pytest.raises(plmx.Error, match="neither a run folder nor empty"):
     plmx.run(toy_tasks.toy_config(toy_tasks.Line), remote_corpus)
+
+
+def test_an_output_that_cannot_go_to_a_bucket_is_refused(toy_corpus, tmp_path, monkeypatch, capsys):
+  monkeypatch.chdir(tmp_path)
+  flags = (toy_corpus.parent / "toy.jsonl", "--tokenizer", toy_corpus, "--output", "gs://pail/new")
+  status, _, log = support.command(capsys, "prepare", *flags)
+  assert status == 2 and "Give a local folder" in log and not list(tmp_path.iterdir())

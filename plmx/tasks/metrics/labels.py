@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from plmx.data.embeddings.similarity import spearman
+
 
 def _ratio(part: ArrayLike, whole: ArrayLike) -> float:
   return float(np.divide(part, whole)) if whole else 0.0
@@ -59,7 +61,7 @@ def score_metrics(gold: Float[np.ndarray, "N"], found: Float[np.ndarray, "N"]) -
   varies = np.ptp(gold) > 0 and np.ptp(found) > 0
   return {
     "pearson": float(scipy.stats.pearsonr(gold, found)[0]) if varies else math.nan,
-    "spearman": float(scipy.stats.spearmanr(gold, found)[0]) if varies else math.nan,
+    "spearman": spearman(gold, found),
     "mse": float(np.mean((gold - found) ** 2)),
   }
 
