@@ -60,6 +60,12 @@ def load_config(arguments: argparse.Namespace) -> Any:
   return changed_experiment(arguments.config, arguments.overrides)
 
 
+def own_and_later(flags: list[str]) -> tuple[list[str], list[str]]:
+  """The settings of a first experiment, and those written --then.KEY=VALUE, of one after it."""
+  own = [flag for flag in flags if not flag.startswith("--then.")]
+  return own, [flag.replace("--then.", "--config.", 1) for flag in flags if flag not in own]
+
+
 def changed_experiment(experiment: str, flags: list[str]) -> Any:
   from plmx.config.loading import get_config
   from plmx.config.overrides import apply_flags

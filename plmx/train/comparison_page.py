@@ -16,7 +16,7 @@ from plmx.train.history import read_history
 _TITLE = "plmx: runs compared"
 
 
-def _grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
   def line(cells: Sequence[Any]) -> str:
     texts = (html.escape("" if cell is None else str(cell)) for cell in cells)
     return f"<tr>{''.join(f'<td>{text}</td>' for text in texts)}</tr>"
@@ -25,7 +25,7 @@ def _grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
   return f"<table>{top}{''.join(map(line, rows))}</table>"
 
 
-def _score(group: Group, key: str) -> str:
+def mean_and_spread(group: Group, key: str) -> str:
   if key not in group.mean:
     return ""
   if key.endswith("/examples"):
@@ -64,30 +64,35 @@ def _benchmark(found: dict[str, Any]) -> str:
   )
   scores = [f"{score:.4f}" for score in found["scores"].values()]
   split = "test" if found["split"] == "test" else "dev"
-  table = _grid(["split", *found["scores"], "average"], [[split, *scores, average]])
+  table = grid(["split", *found["scores"], "average"], [[split, *scores, average]])
   return f"<h2>{html.escape(title)}</h2>{table}"
 
 
-def write_comparison(runs: Sequence[Run], output: Path) -> dict[str, Any]:
-  """Replaces an earlier comparison, but nothing else. Returns the page's figures."""
+def write_page(output: Path, body: str) -> None:
+  """Replaces an earlier comparison, but nothing else."""
   if output.exists() and (output.is_dir() or _TITLE.encode() not in output.read_bytes()[:200]):
     raise Error(
       f"{output} exists and is not a comparison that plmx wrote. Choose another --output."
     )
+  files.make_folder(output.parent)
+  files.write_text(output, report.page(_TITLE, body))
+
+
+def write_comparison(runs: Sequence[Run], output: Path) -> dict[str, Any]:
+  """Returns the page's figures."""
   groups = group_runs(runs)
   settings, averages = differences(groups), benchmarks.averages(groups)
   header = ["", *(f"#{n} {_name(group)}" for n, group in enumerate(groups, 1))]
   keys = dict.fromkeys(key for group in groups for key in group.mean)
-  scores = [[key, *(_score(group, key) for group in groups)] for key in keys]
+  scores = [[key, *(mean_and_spread(group, key) for group in groups)] for key in keys]
   seeds = ["runs", *(len(group.runs) for group in groups)]
   body = (
     "".join(map(_benchmark, averages))
-    + f"<h2>Scores: mean ± standard deviation over seeds</h2>{_grid(header, [seeds, *scores])}"
+    + f"<h2>Scores: mean ± standard deviation over seeds</h2>{grid(header, [seeds, *scores])}"
     + "<h2>Settings that differ</h2>"
-    + _grid(header, ([key, *(values[key] for values in settings)] for key in settings[0]))
+    + grid(header, ([key, *(values[key] for values in settings)] for key in settings[0]))
     + f"<h2>Curves of each first run</h2>{_curves(groups)}"
   )
-  files.make_folder(output.parent)
-  files.write_text(output, report.page(_TITLE, body))
+  write_page(output, body)
   summaries = [group.summary(values) for group, values in zip(groups, settings, strict=True)]
   return {"report": str(output), "groups": summaries, "benchmarks": averages}

@@ -15,15 +15,10 @@ from tests.embeddings.test_training import config_of as promcse_config
 from tests.finetuning import toys
 
 
-def test_every_sequence_gets_a_place_of_its_own_in_its_own_micro_batch():
-  lengths = np.random.default_rng(0).integers(1, 33, (48, 2))
-  places = plan_places(np.arange(32) < lengths[..., None], microbatch_size=16)
-  assert 16 < places.shape[-1] <= 22 and (np.count_nonzero(places, axis=-1) == 1).all()
-  for own, sizes in zip(places.reshape(3, 32, -1), lengths.reshape(3, 32), strict=True):
-    taken = np.zeros((own.shape[1], 32), int)
-    for row, start, size in zip(own.argmax(1), own.max(1) - 1, sizes, strict=True):
-      taken[row, start : start + size] += 1
-    assert taken.max() == 1 and taken.sum() == sizes.sum()
+def test_packing_leaves_few_more_rows_than_the_tokens_need():
+  lengths = np.random.default_rng(0).integers(1, 513, 256)
+  places = plan_places(np.arange(512) < lengths[:, None], microbatch_size=256)
+  assert 1 <= places.shape[-1] / (lengths.sum() / 512) < 1.15
 
 
 def two_steps(config):

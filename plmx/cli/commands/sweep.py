@@ -38,8 +38,7 @@ def run(arguments: argparse.Namespace) -> Any:
   from plmx.train.sweep import sweep
 
   workdir = Path(arguments.workdir or f"runs/{experiment_name(arguments.config)}_sweep")
-  own = [flag for flag in arguments.overrides if not flag.startswith("--then.")]
-  later = [f.replace("--then.", "--config.", 1) for f in arguments.overrides if f not in own]
+  own, later = common.own_and_later(arguments.overrides)
   if later and not arguments.then:
     raise Error("A flag starts with --then., but there is no --then FILE. Name that experiment.")
 
