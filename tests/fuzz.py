@@ -21,6 +21,7 @@ import plmx
 from tests.fuzz_readers import READERS
 
 LONGEST_SECONDS, MOST_GROWTH_KIB, PUMPED_BYTES = 3, 500_000, 100_000
+ADDRESS_SPACE = 6 << 30  # So that a parser which swells gets a MemoryError, and the machine lives.
 MARKS = [*"\"'\\\t\n\r ,;|<>&[]{}=#-.\0\x01\x02\ufeff\u2028²٣İ猫", "\\ud800", "1" * 5000, "&#"]
 VALUES = ["null", "true", "-1", "0.5", "1e999", "NaN", "9" * 400, '""', '"\\ud800"', "[]", "{}"]
 VALUES += ["[[]]", "[null]", '{"text": 1}', '"²"', '"{[]: 1}"', '"a\\nb\\tc"', "[1, 2, 3]"]
@@ -110,6 +111,7 @@ if __name__ == "__main__":
   parser.add_argument("--seed", type=int, default=0)
   parser.add_argument("--only", nargs="+", choices=READERS, default=list(READERS))
   arguments, keep = parser.parse_args(), Path(tempfile.mkdtemp(prefix="plmx-fuzz-"))
+  resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
   for name in arguments.only:
     print(json.dumps(fuzz(name, arguments.seconds, arguments.seed, keep)), flush=True)
   raise SystemExit(any(keep.iterdir()))
