@@ -15,8 +15,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from plmx.data import ragged
+from plmx.data.charsets import HAN
 from plmx.data.tokenizer import Tokenizer
-from plmx.data_pipelines.segmentation import HAN, jieba_word_ends, split_sentences
+from plmx.data_pipelines.segmentation import jieba_word_ends, split_sentences
 
 _SPANS_AT_ONCE = 256
 # SentencePiece splits only at spaces. XLNet also starts a word at each of these.

@@ -13,12 +13,12 @@ from plmx.data_pipelines.documents import Document, Dropped, Record
 _HIDDEN = {"file", "image", "category", "文件", "檔案", "档案", "图像", "圖像", "分类", "分類"}
 _SHOWN = {"media", "special", "talk", "user", "project", "wikipedia", "wp", "template", "help"}
 _HIDDEN_KEYS = ("6", "14")
-_REDIRECT = re.compile(r"\s*#\w+\s*:?\s*\[\[([^\]|]+)")
+_REDIRECT = re.compile(r"\s*#\w+\s*+:?\s*\[\[([^\]|]+)")
 
 
 def _site(head: str) -> wikitext.Site:
-  header = head.partition("<page>")[0]
-  listed = re.findall(r'<namespace key="(-?\d+)"[^>]*>([^<\n]+)</', header)
+  header = head.partition("<page>")[0].encode(errors="replace").decode()
+  listed = re.findall(r'<namespace key="(-?\d+)"[^<>]*>([^<\n]+)</', header)
   names = {key: html.unescape(name).lower() for key, name in listed}
   hidden = _HIDDEN | {names[key] for key in _HIDDEN_KEYS if key in names}
   base, language = re.search("<base>(.*?)<", header), re.search('xml:lang="(.*?)"', header)

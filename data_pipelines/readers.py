@@ -1,7 +1,6 @@
 """Chooses a reader for each input by its content, and streams the blocks of them all."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plmx import log
-from plmx.data.text_files import DamagedFile
+from plmx.data.text_files import DamagedFile, is_parquet
 from plmx.data.tfds import is_tfds, open_dataset
 from plmx.data_pipelines import (
   blocks,
@@ -52,17 +51,11 @@ _PLAIN_READERS = {
 }
 
 
-def _is_parquet(path: Path) -> bool:
-  with contextlib.suppress(OSError), open(path, "rb") as file:
-    return file.read(5) == b"PAR1\x15"
-  return False
-
-
 def _choose_reader(source: Source, documents: str, text_column: str) -> _Reader:
   def by_column(words: str, read: Callable[..., Iterator[Block]]) -> _Reader:
     return _Reader(words, functools.partial(read, text_column=text_column))
 
-  if _is_parquet(source.path):
+  if is_parquet(source.path):
     return by_column("Parquet", parquet.read)
   (head, is_whole), suffixes = source.head(), {suffix.lower() for suffix in source.path.suffixes}
   if is_whole and not head.strip():

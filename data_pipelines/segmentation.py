@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 _LONGEST_SENTENCE = 10_000  # Characters. Tokenizing takes memory in proportion.
 _LINE = re.compile(r"\S[^\n]*")
 # One set of characters comes first, which makes the search several times quicker.

@@ -12,14 +12,15 @@ from plmx.data_pipelines.documents import Document, Mention
 _MARKS = re.compile("[\x01-\x03]")
 _ANCHOR = re.compile("\x01(\\d+)\x02([^\x01-\x03\n]*)\x03")
 _STRAY_MARK = re.compile("\x01\\d*\x02?|[\x02\x03]")
-_TAG = re.compile(r"</?[A-Za-z][A-Za-z\d]*(?:\s+[\w-]+\s*=[^<>]*)?\s*/?>")
+_TAG = re.compile(r"</?[A-Za-z][A-Za-z\d]*(?:\s+[\w-]+\s*=[^<>]*+)?\s*/?>")
 _BREAK = re.compile(r"<[/\s]*[bh]r\b[^<>]*>", re.I)
 _VARIANTS = re.compile(r"-\{(?:([A-Za-z;-]+)\|)?([^{}]*)\}-")
 _VARIANT = re.compile(r"(?:^|;)\s*((?:zh|sr|kk|ku|gan)[a-zA-Z-]*)\s*:([^;]*)")
+_DEEPEST_VARIANTS = 10
 # What removed templates leave behind: "( ; born 1900)", "（ ）", "word , word".
-_LOOSE_BRACKET = re.compile(r"([(（])[\s,;:，；：、]+|[\s,;，；、]+([)）])")
+_LOOSE_BRACKET = re.compile(r"([(（])[\s,;:，；：、]+|(?<![\s,;，；、])[\s,;，；、]++([)）])")
 _EMPTY_BRACKETS = re.compile(r" ?[(（][)）]")
-_LOOSE_PUNCTUATION = re.compile(r" (?:[,;] ?)*(?=[,.](?:\s|$))")
+_LOOSE_PUNCTUATION = re.compile(r" (?:[,;] ?){0,20}(?=[,.](?:\s|$))")
 
 
 def series_of(url: str) -> str:
@@ -47,8 +48,10 @@ def _one_variant(found: re.Match[str]) -> str:
 
 def choose_variants(text: str) -> str:
   """Resolves `-{zh-hans:A; zh-hant:B}-`, to simplified script where there is a choice."""
-  while (chosen := _VARIANTS.sub(_one_variant, text)) != text:
-    text = chosen
+  for _ in range(_DEEPEST_VARIANTS):
+    text, count = _VARIANTS.subn(_one_variant, text)
+    if not count:
+      break
   return text
 
 

@@ -1,6 +1,7 @@
 """`plmx wikidata`: a JSON dump, streamed into triples and a table from page titles to ids."""
 
 import collections
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from plmx import files, log
 from plmx.data.text_files import read_lines
-from plmx.errors import Error
+from plmx.errors import JSON_FAULTS, Error
 
 TRIPLES, TITLES = "train.tsv", "titles.tsv"
 _REPORT_EVERY = 1_000_000
@@ -35,7 +36,11 @@ def _items(path: files.PathLike, wiki: str) -> Iterator[tuple[str, str, list[tup
       item = json.loads(line)
       title = (item.get("sitelinks") or {}).get(wiki, {}).get("title", "")
       found = item["id"], " ".join(title.split()), list(dict.fromkeys(_statements(item)))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+      found[1].encode()  # JSON can spell half a character.
+      ids = "".join([found[0], *itertools.chain(*found[2])])
+      if not (ids.isascii() and ids.isprintable()):
+        raise ValueError("an id is not like Q42")
+    except JSON_FAULTS as error:
       raise Error(
         f"{path}, line {number}: this is no Wikidata entity ({error!r:.80}). Give the JSON dump, "
         "which has one on each line, and download it again if it is cut short."

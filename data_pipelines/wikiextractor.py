@@ -9,9 +9,9 @@ from plmx.data_pipelines import blocks, wiki_prose
 from plmx.data_pipelines.blocks import Block, Source
 from plmx.data_pipelines.documents import Document, Dropped, Record, bad_record
 
-OPENING = re.compile(r'\s*<doc id="[^"]*"[^\n]*? url="([^"]*)" title="([^\n]*)">[^\S\n]*\n')
+OPENING = re.compile(r'\s*<doc id="[^"]*"(?>[^\n]*? url="([^"]*)" title=")([^\n]*)">[^\S\n]*\n')
 _ENDING = re.compile(r"\n</doc>")
-_LINK = re.compile(r'<a href="([^"]*)">(.*?)</a>')
+_LINK = re.compile(r'<a href="([^"]*)">((?:(?!<a href=).)*?)</a>')
 _ELSEWHERE = re.compile(r"[a-z]+(:|%3A)")  # A web address, or a page of another wiki.
 
 

@@ -8,21 +8,23 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from plmx.data.charsets import HAN
 from plmx.data_pipelines import wiki_prose
-from plmx.data_pipelines.segmentation import HAN
 
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.S)
 _ELEMENT = re.compile(
   r"<(ref|references|nowiki|math|chem|ce|gallery|imagemap|timeline|source|syntaxhighlight|pre|score"
   r"|hiero|graph|mapframe|maplink|includeonly|templatedata|inputbox|categorytree|table|ol|ul|dl)"
-  r"(?:\s[^<>]*?)?(?:/\s*>|>(.*?)</\1\s*>)",
-  re.S | re.I,
+  r"(?:\s[^<>]*?)?(/\s*+)?>",
+  re.I,
 )
 _SIMPLE_FORMULA = re.compile(r"[\w +\-=/.,()]*")
 _BRACES, _BRACKETS = re.compile(r"(\{\{|\}\})"), re.compile(r"(\[\[|\]\](?:[a-zß-öø-žά-ώа-џ]+)?)")
-_ARGUMENT = re.compile(r"\|((?:\[\[.*?\]\]|-\{.*?\}-|[^|])*)", re.S)
-_NAMED = re.compile(r"\s*([\w -]+?)\s*=(.*)", re.S)
-_WEB_LINK = re.compile(r"\[(?:[a-z]+:)?//[^\s\]]*\s*((?:\[\[[^\]]*\]\]|[^\]\n])*+)\]")
+_ARGUMENT = re.compile(r"\|((?:\[\[(?:(?!\[\[).)*?\]\]|-\{(?:(?!-\{).)*?\}-|[^|])*+)", re.S)
+_NAMED = re.compile(r"([\w\s-]++)=(.*)", re.S)
+_WEB_LINK = re.compile(
+  r"\[(?:[a-z]+:)?//[^\s\[\]]*+\s*+((?:\[\[[^\[\]]*+\]\]|(?!\[(?:[a-z]+:)?//)[^\]\n])*+)\]"
+)
 _MEDIA = re.compile(r"\.(jpe?g|png|svg|gif|tiff?|og[gva]|webm|webp|wav|mid|pdf|djvu)\s*$", re.I)
 _OTHER_WIKI = re.compile(
   r"[a-z]{1,3}(-[a-z-]+)?|simple|(?i:wikt|wiki[a-z]+|wiktionary|commons|doi)"
@@ -73,11 +75,25 @@ def _inside_out(text: str, marks: re.Pattern[str], render: Callable[[str, str], 
   return "".join(done)
 
 
-def _element(found: re.Match[str]) -> str:
-  tag, inside = found[1].lower(), found[2] or ""
+def _element(tag: str, inside: str) -> str:
   if tag == "nowiki":
     return "".join(c if c.isalnum() or c in "&#; " else f"&#{ord(c)};" for c in inside)
   return inside if tag == "math" and _SIMPLE_FORMULA.fullmatch(inside) else ""
+
+
+def _without_elements(text: str) -> str:
+  """A tag that is never closed is looked for once, or many of them would take quadratic time."""
+  parts, unclosed, done, at = [], set(), 0, 0
+  while opening := _ELEMENT.search(text, at):
+    tag, at, inside = opening[1].lower(), opening.end(), ""
+    if not opening[2]:
+      if tag in unclosed or not (closing := re.compile(rf"(?i)</{tag}\s*>").search(text, at)):
+        unclosed.add(tag)
+        continue
+      inside, at = text[at : closing.start()], closing.end()
+    parts += text[done : opening.start()], _element(tag, inside)
+    done = at
+  return "".join([*parts, text[done:]])
 
 
 def _template(inside: str, _: str) -> str:
@@ -87,7 +103,8 @@ def _template(inside: str, _: str) -> str:
   if not (is_last or name in ("convert", "cvt", "chem", "as of") or _SHOW_FIRST.fullmatch(name)):
     return _SPELL_OUT.get(name, "")
   arguments = [(text, _NAMED.fullmatch(text)) for text in _ARGUMENT.findall(inside)]
-  words = [n[2] if n else text for text, n in arguments if not n or n[1].isdecimal()] or [""]
+  words = [n[2] if n else text for text, n in arguments if not n or n[1].strip().isdecimal()]
+  words = words or [""]
   if name in ("convert", "cvt"):
     is_range = len(words) > 3 and words[1].strip() in _RANGE_WORDS
     return " ".join(words[: 4 if is_range else 2]).replace("(-)", "")
@@ -141,7 +158,7 @@ def _emphasis(found: re.Match[str]) -> str:
 
 def clean(text: str, anchors: wiki_prose.Anchors, site: Site) -> tuple[list[str], int]:
   """The paragraphs with their anchors marked, and how many were left out as broken."""
-  text = _ELEMENT.sub(_element, _COMMENT.sub("", text))
+  text = _without_elements(_COMMENT.sub("", text))
   text = "\n".join(_without_tables(_inside_out(text, _BRACES, _template)))
   text = _WEB_LINK.sub(r"\1", wiki_prose.choose_variants(text))
   text = _SWITCH.sub("", _EMPHASIS.sub(_emphasis, wiki_prose.without_tags(text)))

@@ -63,7 +63,7 @@ def _ending(tags: str) -> re.Pattern[str]:
 
 def _parse(block: Block) -> Iterator[Record]:
   schema = block.context
-  opening = re.compile(rf"<(?:{schema.tags})(?:\s[^>]*)?(?<!/)>")
+  opening = re.compile(rf"<(?:{schema.tags})(?:\s[^<>]*+)?(?<!/)>")
   *ranges, (tail, end) = block.ranges(_ending(schema.tags))
   for start, stop in ranges:
     found = opening.search(block.content, start, stop)

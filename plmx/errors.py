@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+# What bad input raises from `json.loads` with a look-up of its fields, and from `ast.literal_eval`.
+JSON_FAULTS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+LITERAL_FAULTS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
 
 class Error(Exception):
   """A mistake the user can mend. The message names the place, what was found and the way out."""

@@ -115,7 +115,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
   except OSError as error:
     raise Error(f"Cannot read {path}: {error.strerror}.") from None
-  except ValueError as error:
+  except (ValueError, RecursionError) as error:
     raise Error(f"{path} is not valid JSON ({error}). Restore it from a good copy.") from None
 
 

@@ -64,7 +64,9 @@ def is_read(name, content):
     Path(folder, name).write_bytes(content)
     try:
       READERS[name][0](Path(folder, name))
-    except plmx.Error:
+    except plmx.Error as error:
+      if isinstance(error.__context__, MemoryError):
+        raise
       return False
   return True
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plmx.config.flat import flatten
-from plmx.errors import Error, suggestion
+from plmx.errors import LITERAL_FAULTS, Error, suggestion
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
@@ -16,7 +16,7 @@ _ALTERNATIVES = ({"optimizer.warmup_steps", "optimizer.warmup_fraction"},)
 def _literal(text: str) -> Any:
   try:
     return ast.literal_eval(text.strip())
-  except (ValueError, SyntaxError):
+  except LITERAL_FAULTS:
     return text.strip()
 
 

@@ -21,6 +21,7 @@ def at_least(bound: int) -> Rule:
 
 POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
 FRACTION = Rule(lambda value: 0 <= value <= 1, "from 0 to 1")
+SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
 BELOW_ONE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
@@ -17,6 +18,7 @@ from plmx.errors import Error
 from plmx.files import PathLike
 
 LONGEST_RECORD = 16_000_000  # Characters in one document of a corpus.
+_LONGEST_LINE = 4 * LONGEST_RECORD  # JSON's escapes and fields take room too.
 _BLOCK_BYTES = 1 << 20
 _UNDECODABLE = "\udcff"
 _FAULT = re.compile("[\0\ud800-\udfff]")
@@ -35,6 +37,12 @@ codecs.register_error("plmx.mark", lambda error: (_UNDECODABLE, error.end))
 
 class DamagedFile(Error):
   """The rest of a file cannot be read."""
+
+
+def is_parquet(path: PathLike) -> bool:
+  with contextlib.suppress(OSError), open(path, "rb") as file:  # Reading it as text says why not.
+    return file.read(5) == b"PAR1\x15"
+  return False
 
 
 def _open_zstd(raw: BinaryIO) -> Any:
@@ -162,3 +170,8 @@ def read_lines(path: PathLike, encoding: str | None = None) -> Iterator[str]:
       if fault := fault_in(line):
         raise Error(f"{path}, line {number}: {fault[1]}.")
       yield line
+    if len(unfinished) > _LONGEST_LINE:
+      raise Error(
+        f"{path}, line {number + 1}: it has over {_LONGEST_LINE:,} characters. Put each record on "
+        "a line of its own."
+      )

@@ -7,6 +7,7 @@ get stand-ins that only take notes, and any other name is refused.
 import collections
 import io
 import pickle
+import pickletools
 import zipfile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -44,8 +45,17 @@ class _View(NamedTuple):
 class _Unpickler(pickle.Unpickler):
   def __init__(self, file: IO[bytes], path: Path) -> None:
     super().__init__(file, encoding="utf-8")
-    self._path = path
+    self._file, self._path = file, path
     self.storages: dict[str, _Storage] = {}
+
+  def load(self) -> Any:
+    # `pickle` fills a table as long as the largest index, so one flipped bit could take 64 GB.
+    start = self._file.tell()
+    for count, (code, argument, _) in enumerate(pickletools.genops(self._file)):
+      if code.name.endswith("PUT") and int(argument or 0) > count:
+        raise ValueError("it numbers an object that it does not hold")
+    self._file.seek(start)
+    return super().load()
 
   def find_class(self, module: str, name: str) -> Any:
     # New lambdas each time, since a pickle can set attributes on whatever it is handed.

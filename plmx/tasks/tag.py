@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx.data.layout import Spans
 from plmx.data.task_files import sentences
-from plmx.data.task_files.records import as_number
+from plmx.data.task_files.records import as_count, as_number
 from plmx.data.task_files.sentences import Sentence
 from plmx.data.task_rows import Pieces, TaskRows, tokenize, windows
 from plmx.data.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class Tag(Kind):
     labels, gold = self.head.labels, []
     for n, tag in enumerate(example.tags or ()):
       found = self.label_ids.find(tag)
-      if found is None and tag.isdecimal() and int(tag) < len(labels):
+      if found is None and 0 <= as_count(tag) < len(labels):
         found = int(tag)
       if found is None and parse(tag)[1] not in {parse(label)[1] for label in (*labels, OUTSIDE)}:
         self.label_ids.of(tag, example.place_of(n))

@@ -82,7 +82,7 @@ def test_devices_and_accumulation_change_no_loss(folder):
 
 def test_entity_masking_takes_a_mention_whole(folder):
   corpus = task_of(folder).corpora.train[0].corpus
-  corpus.mention_starts, corpus.mention_stops = np.array([1]), np.array([5])
+  corpus.mention_starts, corpus.mention_stops = np.array([1, 2]), np.array([5, 3])  # Nested.
   sources, yes = np.tile(np.arange(8), (200, 1)), np.ones((200, 8), bool)
   candidates = Candidates(sources, yes, yes, np.full(200, 5), sources, corpus)
   chosen = entity.choose(candidates, RowRandom.of(0, np.arange(200)))

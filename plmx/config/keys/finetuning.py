@@ -1,8 +1,7 @@
 """The keys of fine-tuning. What is unset about a file is worked out from it, and printed."""
 
-from plmx.config.setting import BELOW_ONE, Rule, Setting, at_least, one_of
+from plmx.config.setting import BELOW_ONE, SHARE, Rule, Setting, at_least, one_of
 
-_SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
 _PART = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
 FORMATS = ("tsv", "csv", "json", "conll", "parquet")
 
@@ -20,7 +19,7 @@ SETTINGS = {
     object, None, "A labelled file that is scored once, by the chosen model.", may_change=True
   ),
   "data.eval_fraction": Setting(
-    float, 0.1, "With no dev file, the share of the training file that is held out.", _SHARE
+    float, 0.1, "With no dev file, the share of the training file that is held out.", SHARE
   ),
   "data.test_fraction": Setting(
     float, 0.0, "With no test file, the share of the dev examples that become the test.", BELOW_ONE

@@ -1,8 +1,6 @@
 """The keys of pretraining."""
 
-from plmx.config.setting import FRACTION, Rule, Setting, at_least, one_of
-
-_SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
+from plmx.config.setting import FRACTION, SHARE, Setting, at_least, one_of
 
 SETTINGS = {
   "task.objective": Setting(
@@ -14,14 +12,14 @@ SETTINGS = {
   "data.masking": Setting(
     object,
     "token",
-    "Which tokens are predicted: `token`, `whole_word`, `span`, or your own function.",
+    "Which tokens are predicted: `token`, `whole_word`, `span`, `entity`, or your own function.",
     is_code=True,
   ),
   "data.mask_rate": Setting(
     float,
     0.15,
     "The share predicted; XLNet's 1/K. `masked` hides 80% of them and replaces 10%.",
-    _SHARE,
+    SHARE,
   ),
   "data.max_predictions": Setting(
     int, None, "The most predictions in a row. Unset: the rate times the length.", at_least(1)
@@ -99,7 +97,7 @@ SETTINGS = {
     bool, True, "For `permutation`: half of the rows read their text backwards."
   ),
   "data.eval_fraction": Setting(
-    float, 0.05, "The share of documents held out: at least 2 of them, and at most 2,000.", _SHARE
+    float, 0.05, "The share of documents held out: at least 2 of them, and at most 2,000.", SHARE
   ),
   "data.eval_rows": Setting(int, 2048, "The most held-out rows in an evaluation.", at_least(1)),
 }

@@ -13,7 +13,7 @@ from plmx.data.knowledge.rows import read_rows
 from plmx.data.knowledge.triples import file_called
 from plmx.data.task_files.records import as_number
 from plmx.data.text_files import read_lines
-from plmx.errors import Error
+from plmx.errors import JSON_FAULTS, Error
 
 _RECALLED, _DEPTH = (1, 10, 100), 10
 _HEADERS = (("queryid",), ("corpusid", "docid"), ("score", "relevance"))
@@ -72,10 +72,11 @@ def record_text(line: str, place: str) -> tuple[str | None, str]:
     text, name = record["text"], record.get("_id", record.get("id"))
     if not isinstance(text, str):
       raise TypeError
-    text.encode()
-  except (ValueError, KeyError, TypeError):
+    text = f"{record.get('title') or ''} {text}".strip()
+    f"{name}{text}".encode()  # JSON can spell half a character.
+  except JSON_FAULTS:
     raise Error(f"{place}: this is no JSON object with a `text`. Mend or remove it.") from None
-  return None if name is None else str(name), f"{record.get('title') or ''} {text}".strip()
+  return None if name is None else str(name), text
 
 
 def _read_texts(folder: Path, name: str) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """Streams the rows of a narrow table that may be far too long to hold as records."""
 
+import contextlib
 import csv
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-from plmx.data.task_files.records import plain, shown
+from plmx.data.task_files.records import as_count, plain, shown
 from plmx.data.text_files import read_lines
 from plmx.errors import Error
 from plmx.files import PathLike
@@ -18,7 +19,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return line.split()
   cells = line.split(delimiter)
   if delimiter != "\t" and '"' in line:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    cells = [line]  # If a cell is too long for `csv`, the caller names the line.
+    with contextlib.suppress(csv.Error):
+      cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
   elif all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells):
     cells = [cell[1:-1] for cell in cells]  # Between tabs, a quote is otherwise part of a name.
   cells = [cell.strip() for cell in cells]
@@ -45,7 +48,7 @@ def read_rows(
   first, promised, count = _cells(top[0][1], delimiter) if top else [], None, 0
   order = [n for known in headers for n, cell in enumerate(first) if plain(cell) in known]
   has_header = sorted(order) == list(range(len(names))) and len(first) == len(names)
-  if len(first) == 1 and first[0].isdecimal():
+  if len(first) == 1 and as_count(first[0]) >= 0:
     promised, top = int(first[0]), top[1:]
   elif has_header:
     top = top[1:]
@@ -67,7 +70,7 @@ def read_numbering(path: PathLike) -> list[str]:
   """The names of a file such as OpenKE's entity2id.txt, in the order of their numbers."""
   found: dict[int, str] = {}
   for line, (name, number) in read_rows(path, ("a name", "its number")):
-    if not number.isdecimal() or found.setdefault(int(number), name) is not name:
+    if as_count(number) < 0 or found.setdefault(int(number), name) is not name:
       raise Error(f"{path}, line {line}: {number} is no number, or is used twice. Mend it.")
   if sorted(found) != list(range(len(found))) or len(set(found.values())) < len(found):
     raise Error(f"{path} must number distinct names from 0, without a gap. Copy it again.")

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 
 from plmx.data.knowledge.rows import read_rows
 from plmx.data.text_files import read_lines
-from plmx.errors import Error
+from plmx.errors import JSON_FAULTS, Error
 from plmx.files import PathLike
 
 _NAME_FIELDS = ("title", "label", "name")
@@ -27,13 +27,16 @@ def _from_records(path: PathLike) -> Iterator[tuple[str, str]]:
     try:
       record = json.loads(line)
       name = next(record[field] for field in _NAME_FIELDS if record.get(field))
-      names, entity = [name, *(record.get("aliases") or ())], record["id"]
-    except (ValueError, KeyError, AttributeError, TypeError, StopIteration):
+      aliases = record.get("aliases") or []
+      names = [name, *([aliases] if isinstance(aliases, str) else aliases)]
+      pairs = [(str(name), str(record["id"])) for name in names]
+      "".join(itertools.chain(*pairs)).encode()  # JSON can spell half a character.
+    except (*JSON_FAULTS, StopIteration):
       raise Error(
         f"{path}, line {number}: this is no JSON object with `id` and one of "
         f"{', '.join(_NAME_FIELDS)}. Mend or remove it."
       ) from None
-    yield from ((str(name), str(entity)) for name in names)
+    yield from pairs
 
 
 def _has_digit(text: str) -> bool:

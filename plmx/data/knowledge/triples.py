@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from plmx.data.knowledge.rows import read_numbering, read_rows
+from plmx.data.task_files.records import as_count
 from plmx.errors import Error
 from plmx.files import PathLike
 
@@ -73,7 +74,7 @@ def _read_openke(path: Path) -> Iterator[Named]:
     lists.append(read_numbering(file))
   entities, relations = lists
   for line, cells in read_rows(path, ("head", "tail", "relation")):
-    head, tail, relation = (int(cell) if cell.isdecimal() else -1 for cell in cells)
+    head, tail, relation = map(as_count, cells)
     if not (min(head, tail, relation) >= 0 and max(head, tail) < len(entities)) or (
       relation >= len(relations)
     ):

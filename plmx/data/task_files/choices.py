@@ -14,6 +14,7 @@ from plmx.data.task_files.records import (
   Options,
   Record,
   Table,
+  as_count,
   plain,
   shown,
   tidy,
@@ -51,7 +52,7 @@ def _one_question_each(record: Record) -> Iterator[Record]:
     yield record
     return
   options, answers = record.need("options"), record.find("answers") or [None] * len(questions)
-  if not (isinstance(options, list) and len(questions) == len(options) == len(answers)):
+  if not all(isinstance(each, list) and len(each) == len(questions) for each in (options, answers)):
     raise Error(f"{record.place}: questions, options and answers differ in length. Mend them.")
   for question, four, answer in zip(questions, options, answers, strict=True):
     fields = {"question": question, "options": four, "answer": answer}
@@ -68,7 +69,10 @@ def _named(record: Record, has_answers: bool) -> Record:
 def _options(record: Record) -> dict[str, Any]:
   given = record.find(*_LISTS)
   if isinstance(given, Record) and isinstance(given.find("text"), list):  # ARC's layout.
-    return dict(zip(map(str, given.need("label")), given.need("text"), strict=False))
+    names, texts = given.need("label"), given.need("text")
+    if not isinstance(names, list) or len(names) != len(texts):
+      raise Error(f"{record.place}: the options' labels are {shown(names)}. List one for each.")
+    return dict(zip((label_name(name, record.place) for name in names), texts, strict=True))
   if isinstance(given, Record):
     return dict(sorted(given.items()))
   if not isinstance(given, list):
@@ -85,7 +89,7 @@ def _label(answer: str, example: Choices, first_number: int) -> int:
   names = [name.casefold() for name in example.names]
   if (name := answer.strip("(). ").casefold()) in names:
     return names.index(name)
-  if answer.isdecimal() and 0 <= int(answer) - first_number < len(names):
+  if 0 <= as_count(answer) - first_number < len(names):
     return int(answer) - first_number
   if answer in example.options:
     return example.options.index(answer)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from plmx.data.task_files.records import NoLabels, Options, Table, as_number, plain
+from plmx.data.task_files.records import NoLabels, Options, Table, as_count, as_number, plain
 from plmx.errors import Error, suggestion
 
 _PAIRS = [
@@ -51,7 +51,7 @@ def asked_for(table: Table, setting: str, column: str | int) -> str:
   keys = list(table.columns)
   if key := table.columns.key(str(column)):
     return key
-  if str(column).isdecimal() and 1 <= int(column) <= len(keys):
+  if 1 <= as_count(str(column)) <= len(keys):
     return keys[int(column) - 1]
   raise Error(
     f"{setting} names the column {column!r}, which {table.source} does not have. "

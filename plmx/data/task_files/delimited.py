@@ -12,7 +12,7 @@ from plmx.errors import Error
 
 _FORMS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 _SURVEYED = 400_000  # Characters.
-_MOST_TITLE_ROWS = 10
+_MOST_TITLE_ROWS, _MOST_COLUMNS = 10, 16_384  # The widest sheet that Excel saves.
 _SENTENCE_ENDS = tuple(".!。！？")
 _NO_VALUE = re.compile(r"nan|n/?a|null|none|inf|#\S+[!?]", re.IGNORECASE)
 _TOTAL = ("total", "sum", "grandtotal", "合计", "总计")
@@ -111,10 +111,10 @@ def _split_top(rows: list[Row], width: int, options: Options) -> tuple[list[Row]
 
 def _names(header: Row, width: int) -> list[str]:
   """Unnamed and repeated columns go by their numbers."""
-  names: list[str] = []
+  names, taken = [], {""}
   for number, cell in enumerate(header.cells[:width], 1):
-    is_new = plain(cell) and plain(cell) not in map(plain, names)
-    names.append(cell.strip() if is_new else f"{cell.strip()} {number}".strip())
+    names.append(f"{cell.strip()} {number}".strip() if plain(cell) in taken else cell.strip())
+    taken.add(plain(names[-1]))
   return names
 
 
@@ -144,6 +144,11 @@ def read_delimited(text: str, source: str, options: Options) -> Table:
     rows = rows[1:]
   if not rows:
     return Table(source, "", [])
+  if wide := next((row for row in rows if min(len(row.cells), width) > _MOST_COLUMNS), None):
+    raise Error(
+      f"{source}, line {wide.line}: over {_MOST_COLUMNS:,} columns. Remove those that the task "
+      "does not need, or save the file as JSON Lines."
+    )
   rows, width = _without_empty_end(rows, width)
   titles, header = _split_top(rows, width, options)
   rows = rows[len(titles) + bool(header) :]

@@ -51,6 +51,11 @@ def parse_json(text: str, source: str) -> list[tuple[int, Any]]:
         f"{source}, line {at_fault}: not valid JSON ({error.msg.removesuffix(' at')}). Mend or "
         "remove it."
       ) from None
+    except (RecursionError, ValueError):
+      raise Error(
+        f"{source}, line {line}: the JSON is nested too deeply, or has a number of thousands of "
+        "digits. Mend or remove it."
+      ) from None
     values.append((line, value))
   return values
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from plmx import log
+from plmx.data.task_files.records import as_count
 from plmx.errors import Error, suggestion
 
 _MOST_LISTED = 12
@@ -20,8 +21,10 @@ def collect(names: Iterable[str]) -> tuple[str, ...]:
   for name in sorted(counts, key=lambda name: (-counts[name], name)):
     if kept.setdefault(_folded(name), name) != name:
       log.info(f"The label {name!r} is read as {kept[_folded(name)]!r}.")
-  are_numbers = all(name.removeprefix("-").isdecimal() for name in kept)
-  return tuple(sorted(kept.values(), key=int) if are_numbers else sorted(kept.values()))
+  are_numbers = all(as_count(name.removeprefix("-")) >= 0 for name in kept)
+  if are_numbers:
+    return tuple(kept[name] for name in sorted(kept, key=int))
+  return tuple(sorted(kept.values()))
 
 
 def listed(labels: Sequence[str]) -> str:

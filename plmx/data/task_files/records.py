@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import math
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from plmx import log
 from plmx.errors import Error
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_MOST_SHOWN = 5
+_NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|[.,]\d++)([eE][-+]?\d+)?")
+_MOST_SHOWN, _MOST_DIGITS = 5, 18
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,21 @@ def as_number(value: Any) -> float | None:
     text = unicodedata.normalize("NFKC", value).strip().replace("\N{MINUS SIGN}", "-")
     value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
   is_number = isinstance(value, int | float) and not isinstance(value, bool)
-  return float(value) if is_number and math.isfinite(value) else None
+  return float(value) if is_number and abs(value) <= sys.float_info.max else None
+
+
+def as_count(text: str) -> int:
+  """What a run of digits says, or -1. Python's `int` raises on thousands of them."""
+  return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else -1
+
+
+def require_whole(text: str, what: str) -> str:
+  """JSON can spell half of a surrogate pair, which can be neither tokenized nor written."""
+  try:
+    text.encode()
+  except UnicodeEncodeError as error:
+    raise Error(f"{what} holds half a character, {text[error.start]!r}. Remove it.") from None
+  return text
 
 
 def tidy(text: str) -> str:
@@ -111,14 +125,7 @@ class Record(dict[str, Any]):
     parts = value if isinstance(value, list) else [value]
     if any(isinstance(part, dict | list | bytes | None) for part in parts):
       raise Error(f"{self.place}: {names[0]} is {shown(value)}, but it must be text. Correct it.")
-    text = " ".join(map(str, parts))
-    try:
-      text.encode()
-    except UnicodeEncodeError as error:
-      raise Error(
-        f"{self.place}: {names[0]} holds half a character, {text[error.start]!r}. Remove it."
-      ) from None
-    return text
+    return require_whole(" ".join(map(str, parts)), f"{self.place}: {names[0]}")
 
   def records(self, *names: str) -> list["Record"]:
     value = self.need(*names)

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from plmx import log
+from plmx.data.charsets import HAN
 from plmx.data.task_files import cells, columns, tables
 from plmx.data.task_files.delimited import read_delimited
 from plmx.data.task_files.records import (
@@ -20,6 +21,7 @@ from plmx.data.task_files.records import (
   Record,
   Table,
   plain,
+  require_whole,
   shown,
   tidy,
 )
@@ -30,7 +32,6 @@ _WORDS = ("tokens", "words", "token", "word")
 _TAGS = ("ner_tags", "tags", "labels", "ner", "tag", "label")
 _TAG = re.compile(r"[Oo]|[BIESMLU](-.+)?|[biesmlu]-.+")
 _DELIMITERS = {"\t": "tabs", " ": "spaces", ";": "semicolons", ",": "commas"}
-_IDEOGRAPH = r"[\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}\x{20000}-\x{2fa1f}]"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ def _from_words(words: Sequence[str], **fields: Any) -> Sentence:
 @functools.cache
 def _word_splitter() -> Any:
   splitters = tokenizers.pre_tokenizers
-  ideographs = splitters.Split(tokenizers.Regex(_IDEOGRAPH), "isolated")
+  ideographs = splitters.Split(tokenizers.Regex(HAN.pattern), "isolated")
   return splitters.Sequence([splitters.BertPreTokenizer(), ideographs])
 
 
@@ -181,10 +182,10 @@ def _read_columns(text: str, source: str, options: Options) -> list[Sentence]:
 def _items(record: Record, key: str) -> list[str]:
   value = record.need(key)
   if isinstance(value, str):  # PaddleNLP puts U+0002 between the items.
-    return value.split("\x02") if "\x02" in value else value.split()
+    value = value.split("\x02") if "\x02" in value else value.split()
   if not isinstance(value, list) or any(isinstance(item, dict | list | None) for item in value):
     raise Error(f"{record.place}: {key} is {shown(value)}. Make it a list of strings.")
-  return [Record({key: item}, record.place).text(key) for item in value]
+  return [require_whole(str(item), f"{record.place}: {key}") for item in value]
 
 
 def from_table(table: Table, options: Options) -> list[Sentence]:
@@ -192,7 +193,12 @@ def from_table(table: Table, options: Options) -> list[Sentence]:
   asked = columns.asked_for(table, "data.text_columns", given[0]) if given else None
   words_key = asked or table.columns.key(*_WORDS)
   if not options.labelled and (not words_key or isinstance(table.records[0].find(words_key), str)):
-    (key,) = [words_key] if words_key else columns.text_columns(table, options)
+    key, *others = [words_key] if words_key else columns.text_columns(table, options)
+    if others:
+      raise Error(
+        f"{table.source} has text in {key} and {others[0]}, but a tagger reads one. Name it in "
+        "data.text_columns."
+      )
     table.announce(len(table.records), "texts")
     return [_from_text(record.text(key), record) for record in table.records]
   words_key = words_key or table.columns.key("text", "text_a", "sentence") or _WORDS[0]

@@ -68,14 +68,6 @@ def _read_parquet(source: str) -> Table:
   return Table(source, "Parquet", records)
 
 
-def _is_parquet(path: Path) -> bool:
-  try:
-    with open(path, "rb") as file:
-      return file.read(5) == b"PAR1\x15"
-  except OSError as error:
-    raise Error(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-
-
 def read_text(path: PathLike, options: Options) -> str:
   text = "\n".join(text_files.read_lines(path, options.encoding))
   if not text.strip():
@@ -95,7 +87,7 @@ def open_source(path: PathLike, options: Options) -> Table | str:
     return hallmarks
   if Path(source).is_dir():
     raise Error(f"{source} is a folder. Give one of the files in it.")
-  if options.format == "parquet" or (options.format is None and _is_parquet(Path(source))):
+  if options.format == "parquet" or (options.format is None and text_files.is_parquet(source)):
     return _read_parquet(source)
   text = read_text(source, options)
   if options.format == "json" or (options.format is None and looks_like_json(text)):

@@ -15,11 +15,12 @@ from plmx.data.task_files.records import (
   Record,
   Table,
   as_number,
+  require_whole,
   shown,
   tidy,
   warn_of,
 )
-from plmx.errors import Error
+from plmx.errors import LITERAL_FAULTS, Error
 
 _NO_MAJORITY = "-"  # SNLI's and MNLI's gold label where their annotators disagreed.
 _WHOLE = re.compile(r"(-?\d+)([.,]00?)?")
@@ -44,7 +45,7 @@ def label_name(value: Any, place: str) -> str:
       f"{place}: the label is {shown(value)}, but it must be one name or number. For several "
       "labels a row, use task.kind=multilabel."
     )
-  name = tidy(str(value))
+  name = tidy(require_whole(str(value), f"{place}: the label"))
   if whole := _WHOLE.fullmatch(unicodedata.normalize("NFKC", name)):
     return whole[1]
   if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
@@ -165,7 +166,7 @@ def as_list(value: Any, separator: str) -> list[Any]:
   if isinstance(value, str) and value.strip().startswith("["):
     try:
       return list(ast.literal_eval(value.strip()))  # As pandas writes a list into a cell.
-    except (ValueError, SyntaxError):
+    except LITERAL_FAULTS:
       value = value.strip("[] ")
   if isinstance(value, str):
     return [part for part in value.split(separator) if part.strip()]
