@@ -9,7 +9,7 @@ demo test: export MALLOC_ARENA_MAX = 1
 demo test: export MALLOC_MMAP_MAX_ = 0
 demo test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 
-.PHONY: demo test lint docs oracles
+.PHONY: demo test lint docs oracles tpu
 
 demo: $(VENV)/.plmx
 	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
@@ -34,6 +34,9 @@ oracles: $(VENV)/.oracles
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/transformers4 \
 		transformers==4.41.2 tokenizers==0.19.1 huggingface_hub==0.23.5
 
+# The TPU compiler, for the tests that compile without a TPU. It needs x86 Linux.
+tpu: $(VENV)/.tpu
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -41,6 +44,6 @@ $(VENV)/.plmx: setup.cfg | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.oracles: $(VENV)/.%: setup.cfg | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracles $(VENV)/.tpu: $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
 	touch $@

@@ -83,7 +83,8 @@ def _element(tag: str, inside: str) -> str:
 
 def _without_elements(text: str) -> str:
   """A tag that is never closed is looked for once, or many of them would take quadratic time."""
-  parts, unclosed, done, at = [], set(), 0, 0
+  parts: list[str] = []
+  unclosed, done, at = set(), 0, 0
   while opening := _ELEMENT.search(text, at):
     tag, at, inside = opening[1].lower(), opening.end(), ""
     if not opening[2]:

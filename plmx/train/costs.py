@@ -45,20 +45,28 @@ def _sizes(shapes: str, sliced_by: int = 1, main_memory_only: bool = False) -> I
       yield int(bits or 8) / 8 * math.prod(shape) / (sliced_by if shape[:1] == [sliced_by] else 1)
 
 
-def _sent(shapes: str, operation: str, rest: str) -> float:
+def group_size(attributes: str, devices: int) -> int:
+  """How many devices take part in one ring. XLA has three ways to write that, or means all."""
+  if found := re.search(r"replica_groups=\[\d+,(\d+)\]", attributes):
+    return int(found[1])
+  if found := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
+    return found[1].count(",") + 1
+  if found := re.search(r"replica_groups=mesh\[(.*?)\][^{]*\{(.*?)\}", attributes):
+    whole = dict(re.findall(r"'(\w+)'=(\d+)", found[1]))
+    axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", found[2])
+    return math.prod(int(part or whole[name]) for name, part in axes)
+  return devices
+
+
+def _sent(shapes: str, operation: str, group: int) -> float:
   kind, sizes = operation.removesuffix("-start"), list(_sizes(shapes))
   # These list their operands beside the result when they start in the background.
   size = max(sizes) if kind != operation and kind != "all-reduce" else sum(sizes)
-  group = math.inf
-  if found := re.search(r"replica_groups=\[\d+,(\d+)\]", rest):
-    group = int(found[1])
-  elif found := re.search(r"replica_groups=\{\{([\d,]+)\}", rest):
-    group = found[1].count(",") + 1
   shares = {"all-reduce": 2 - 2 / group, "reduce-scatter": group - 1, "collective-permute": 1}
   return size * shares.get(kind, 1 - 1 / group)
 
 
-def traffic(program: str) -> Traffic:
+def traffic(program: str, devices: int) -> Traffic:
   """From the text of a compiled program."""
   bodies = {"" if entry else name: body for entry, name, body in _COMPUTATION.findall(program)}
   sent: dict[Any, float] = {}
@@ -73,7 +81,7 @@ def traffic(program: str) -> Traffic:
       if operation.removesuffix("-start") in _COLLECTIVES:
         # One that overlaps other work is written once for each stage, under one channel.
         channel = re.search(r"channel_id=(\d+)", rest)
-        size = repeats * _sent(shapes, operation, rest)
+        size = repeats * _sent(shapes, operation, group_size(rest, devices))
         sent[(channel[1], size) if channel else own] = size
       if operation == "while":
         limits = re.findall(r"constant\((\d+)\)", bodies[called("condition", rest)])

@@ -23,7 +23,7 @@ _GIB = 2**30
 
 def _absent_devices(topology: topologies.Topology, slices: int) -> list[Any]:
   if importlib.util.find_spec("libtpu") is None:
-    raise Error("Planning needs the TPU compiler, which runs on any x86 Linux. Install plmx[tpu].")
+    raise Error("Planning needs the TPU compiler, for any x86 Linux: pip install 'jax[tpu]'")
   # Otherwise libtpu asks a cloud's metadata server what machine this is.
   os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
   os.environ |= {"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
@@ -51,9 +51,10 @@ def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.M
 
 def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[str, Any]:
   config, compiled = program.config, program.compiled_step(inputs)
-  chips, traffic = program.mesh.size, costs.traffic(compiled.as_text() or "")
+  chips = program.mesh.size
+  traffic = costs.traffic(compiled.as_text() or "", chips)
   flops = costs.product_flops(program.traced_step(inputs).jaxpr, chips) / chips
-  peak = hardware.peak_flops(program.mesh, config.model.dtype) / program.mesh.size
+  peak = hardware.peak_flops(program.mesh, config.model.dtype) / chips
   parts = {
     "computing": flops / peak,
     "memory": traffic.moved / chip.memory_gb_per_second / 1e9,

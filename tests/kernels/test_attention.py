@@ -137,6 +137,20 @@ def test_the_tpu_kernel_with_wide_heads_and_large_tiles():
   )
 
 
+@pytest.mark.parametrize("chip, cores", [("TPU v4", 2), ("TPU v5 lite", 1)])
+@pytest.mark.parametrize("relative", [Sinusoids(64), None])
+def test_the_tpu_kernel_lowers_to_mosaic(chip, cores, relative):
+  device = jax.sharding.AbstractDevice(chip, cores, "tpu")
+  form = functools.partial(tpu_attention, interpret=False)
+  arrays, cotangent, masks, dropout = operands(512, 512, 64, 0.1)
+  arrays, cotangent = jax.tree.map(jnp.bfloat16, (arrays, cotangent))
+  one_chip = jax.sharding.AbstractMesh((1, 1, 1), mesh.AXES, abstract_device=device)
+  with jax.sharding.use_abstract_mesh(one_chip):
+    step = jax.jit(functools.partial(both_ways, form, relative))
+    lowered = step.trace(arrays, cotangent, masks, dropout).lower(lowering_platforms=("tpu",))
+  assert lowered.as_text().count("@tpu_custom_call") == 2
+
+
 def test_tiles_of_other_segments_and_of_padding_are_never_read():
   (query, key, value), _, _, _ = operands(256, 256, 16, 0, rows=1)
   segments = np.repeat([[1, 2, 2, 0]], 64, axis=1)

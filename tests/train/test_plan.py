@@ -1,6 +1,8 @@
 """libtpu is loaded in processes of its own, where it is told to ask no metadata server."""
 
+import importlib.util
 import json
+import types
 
 import jax
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 from jax import P
 from jax.sharding import NamedSharding
 
+import plmx
 from plmx.config import topologies
-from plmx.train import costs
+from plmx.train import costs, sharding
+from plmx.train import plan as planning
 from tests import support
 from tests.kernels.devices import four_devices
 
@@ -34,11 +38,13 @@ for name, relative in (("v4-8", Sinusoids(64)), ("v5e-4", Sinusoids(64)), ("v5e-
 """
 
 
-@pytest.fixture(autouse=True)
-def libtpu():
-  support.need("libtpu")
+# Not `support.need`: some package indexes do not serve libtpu, and CI goes on without it there.
+with_libtpu = pytest.mark.skipif(
+  importlib.util.find_spec("libtpu") is None, reason="needs the TPU compiler: make tpu"
+)
 
 
+@with_libtpu
 def test_the_tpu_kernel_compiles_for_v4_and_v5e():
   done = support.python("-c", KERNELS, env={"XLA_FLAGS": ""})
   assert done.stdout.split() == ["2", "2", "2"], done.stderr
@@ -50,6 +56,7 @@ def plan(*flags):
   return json.loads(done.stdout)
 
 
+@with_libtpu
 def test_a_plan_for_two_slices_counts_the_real_step(toy_corpus):
   sizes = {"num_layers": 1, "hidden_size": 32, "mlp_size": 32}
   flags = [f"--config.model.{key}={value}" for key, value in sizes.items()]
@@ -60,6 +67,41 @@ def test_a_plan_for_two_slices_counts_the_real_step(toy_corpus):
   assert made["flops_per_chip"] > made["model_flops_per_step"] / 8
   assert 0 < made["bytes_communicated_per_chip"] < made["bytes_moved_per_chip"]
   assert "nothing ran" in made["estimate"]["basis"]
+
+
+def test_without_the_compiler_a_plan_says_what_to_install(monkeypatch, capsys):
+  find = importlib.util.find_spec
+  monkeypatch.setattr(
+    importlib.util, "find_spec", lambda name, *rest: None if name == "libtpu" else find(name, *rest)
+  )
+  status, results, log = support.command(capsys, "plan", "--config=nezha_tiny", "--topology=v4-8")
+  assert status and not results and "'jax[tpu]'" in log
+
+
+def test_a_plan_with_cpu_devices_for_chips(toy_corpus, monkeypatch):
+  monkeypatch.setattr(planning, "_absent_devices", lambda *_: list(four_devices().devices.flat))
+  config = support.small_config(toy_corpus, batch_size=16, microbatch_size=2, mesh__data=-1)
+  made = planning.plan(config, "v5e-4")
+  assert made["fits"] and made["passes"] == 2 and made["mesh"]["data"] == made["chips"] == 4
+  assert 0 < made["bytes_communicated_per_chip"] < made["bytes_moved_per_chip"]
+  # A ring sends three quarters of the float32 gradients twice.
+  assert made["bytes_communicated_per_chip"] >= 1.5 * 4 * made["parameters"]
+  assert made["estimate"]["step_seconds"][0] < made["estimate"]["step_seconds"][1]
+
+
+def test_only_the_data_axis_crosses_slices():
+  chips = [
+    types.SimpleNamespace(
+      id=n, slice_index=n % 2, coords=(n // 2 % 2, n // 4, 0), core_on_chip=0, process_index=n % 2
+    )
+    for n in range(8)
+  ]
+  for chip in chips:
+    chip.platform, chip.device_kind = "tpu", "TPU v5 lite"
+  grid = sharding._across_slices([2, 2, 2], chips, 2)
+  assert [{chip.slice_index for chip in part.flat} for part in grid] == [{0}, {1}]
+  with pytest.raises(plmx.Error, match="the 2 slices cannot share"):
+    sharding._across_slices([1, 8, 1], chips, 2)
 
 
 def test_a_loop_counts_as_often_as_it_runs():
@@ -75,9 +117,24 @@ def test_a_loop_counts_as_often_as_it_runs():
 
   traced = jax.jit(lambda x, weights: jax.lax.scan(layer, x, weights)[0]).trace(x, weights)
   assert costs.product_flops(traced.jaxpr, 4) == 5 * 2 * 32 * 64 * 64
-  assert costs.traffic(traced.lower().compile().as_text()).sent == 5 * 32 * 64 * 4
+  assert costs.traffic(traced.lower().compile().as_text(), 4).sent == 5 * 32 * 64 * 4
   single = jax.jit(lambda x: x @ x.T).lower(np.ones((32, 64), np.float32)).compile()
-  assert costs.traffic(single.as_text()).moved == single.cost_analysis()["bytes accessed"]
+  assert costs.traffic(single.as_text(), 1).moved == single.cost_analysis()["bytes accessed"]
+
+
+@pytest.mark.parametrize(
+  "groups, size",
+  [
+    ("{{0,1,2,3},{4,5,6,7}}", 4),
+    ("[4,2]<=[8]", 2),
+    ("mesh['a'=1,'b'=4,'c'=2] {'b'}", 4),
+    ("mesh['a'=2,'b'=2,'c'=2], device_ids=([2,4]T(1,0)) {'a','c'}", 4),
+    ("mesh['a'=8] {'a':(4)2}", 2),
+    ("{}", 8),
+  ],
+)
+def test_every_notation_of_a_ring_is_read(groups, size):
+  assert costs.group_size(f"%x), replica_groups={groups}, metadata={{}}", 8) == size
 
 
 def test_slices_have_the_clouds_shapes():
