@@ -15,6 +15,10 @@ from plmx.errors import Error
 from plmx.train import hosts
 
 _WAY_BACK = "The last checkpoint is whole. Run the same command on every host to go on from it."
+# JAX aborts a process up to 100 s after another has died, with no chance for a last word. So a long
+# wait is explained before then, where one is not usual.
+_SUSPICIOUS_SECONDS = 40.0
+_USUALLY_SHORT = ("running", "saving")
 
 
 @contextlib.contextmanager
@@ -73,9 +77,16 @@ class Watch:
     self._doing, self._since = doing, time.monotonic()
 
   def _guard(self) -> None:
-    minutes = self._config.stall_minutes
-    while not self._closed.wait(min(minutes * 6, 5)):
-      if time.monotonic() - self._since > minutes * 60:
+    minutes, unexplained = self._config.stall_minutes, set(_USUALLY_SHORT)
+    while not self._closed.wait(1):
+      seconds, verb = time.monotonic() - self._since, self._doing.partition(" ")[0]
+      if seconds > _SUSPICIOUS_SECONDS and verb in unexplained:
+        unexplained.remove(verb)
+        log.warn(
+          f"{hosts.name()} has been {self._doing} for {seconds:.0f} s, so a host may have died. If "
+          f"so, JAX will name it and end the job. {_WAY_BACK}"
+        )
+      if seconds > minutes * 60:
         log.error(
           f"{hosts.name()} has been {self._doing} for {minutes:g} minutes (stall_minutes), so a "
           f"host is stuck. Each host's log says what it was doing. {_WAY_BACK}"

@@ -82,9 +82,11 @@ class Shelf:
         raise
       if hosts.is_leader() and not self._is_remote:
         self.sweep()
+      others = "Among several, a host may have died. If not, make"
+      advice = others if jax.process_count() > 1 else "Make"
       raise Error(
         f"Cannot write the checkpoint {place} ({_reason(error)}). The one before it is whole. "
-        "Make room or mend the storage, and run the same command again."
+        f"{advice} room or mend the storage. Then run the same command again."
       ) from None
 
   def save(

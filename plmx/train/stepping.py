@@ -59,6 +59,8 @@ def run_steps(
       trainer.report(f"making the batch of step {step}")
       inputs = next(batches)
       waiting = clock() - asked
+      trainer.report(f"compiling step {step}")
+      trainer.compiled_step(inputs)  # Only new shapes take time.
       trainer.report(f"running step {step}")
       state, metrics = trainer.step(state, frozen, inputs)
       stays = pauses(step) or step == last

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import plmx
+from plmx import checksums
 from plmx.interop.native import steps_in
 from plmx.train import cluster
 from tests import support, xlnet_toys
@@ -118,13 +119,24 @@ def test_two_processes_share_a_bucket(job):
   assert (job[2]["bucket"], job[2]["bucket again"]) == ("2", "4")
 
 
-def troubled(folder, trouble):
+# The main job, with a fifth of the usual waits for a silent host.
+IMPATIENT = """
+import functools, runpy, jax
+from plmx.train import faults
+faults._SUSPICIOUS_SECONDS /= 5
+join = jax.distributed.initialize
+jax.distributed.initialize = functools.partial(join, heartbeat_timeout_seconds=20)
+runpy.run_module("plmx.main", run_name="__main__")
+"""
+
+
+def troubled(folder, trouble, *flags):
   (folder / "toy.py").write_text(
     "from tests.train.toy_tasks import *\n"
     "def get_config(): return toy_config(Troubled, steps=99, checkpoint_every=2)"
   )
-  main = ["-m", "plmx.main", "--config", str(folder / "toy.py"), "--workdir", str(folder / "run")]
-  main += ["--config.stall_minutes=0.2"] * (trouble == "stuck")
+  main = ["-c", IMPATIENT, "--config", str(folder / "toy.py"), "--workdir", str(folder / "run")]
+  main += flags
   return two_processes(
     lambda at, n: [*main, "--coordinator", at, "--num_processes", "2", "--process_id", n],
     PLMX_TEST_TROUBLE=trouble,
@@ -138,13 +150,16 @@ def test_sigterm_to_one_host_saves_and_stops_both(tmp_path):
   assert last < 10 and steps_in(tmp_path / "run/checkpoints")[-1] == last
 
 
-def test_a_dead_host_ends_the_job_with_a_message(tmp_path):
-  (status, _, log), _ = troubled(tmp_path, "SIGKILL")
+@pytest.mark.parametrize("saves_every", [0, 1])
+def test_a_dead_host_ends_the_job_with_a_message(tmp_path, saves_every):
+  (status, _, log), _ = troubled(tmp_path, "SIGKILL", f"--config.checkpoint_every={saves_every}")
   assert status not in (0, None) and "a host may have died" in log, log
+  for step in steps_in(tmp_path / "run/checkpoints"):
+    assert checksums.damage(tmp_path / f"run/checkpoints/{step}") is None
 
 
 def test_a_stuck_host_ends_the_job_and_says_where(tmp_path):
-  both = troubled(tmp_path, "stuck")
+  both = troubled(tmp_path, "stuck", "--config.stall_minutes=0.2")
   assert all(status for status, *_ in both)
   assert "process 1" in both[1][2] and "making the batch of step 6" in both[1][2], both
   assert steps_in(tmp_path / "run/checkpoints")[-1] == 4

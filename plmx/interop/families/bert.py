@@ -57,7 +57,11 @@ def read_config(theirs: Json) -> dict[str, Any]:
     if theirs.get(key) is not None and theirs[key] not in values:
       raise Error(f"{key} is {theirs[key]!r}, an architecture that plmx does not have.")
   sizes = {ours: theirs.get(key, default) for ours, (key, default) in _KEYS.items()}
-  return {"encoder": "bert", **sizes, "activation": _ACTIVATIONS[theirs.get("hidden_act", "gelu")]}
+  return {
+    "encoder": "bert",
+    **sizes,
+    "activation": _ACTIVATIONS[theirs.get("hidden_act") or "gelu"],
+  }
 
 
 def write_config(config: EncoderConfig, tokenizer: Tokenizer) -> dict[str, Any]:
