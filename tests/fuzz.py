@@ -21,6 +21,7 @@ import plmx
 from tests.fuzz_readers import READERS
 
 LONGEST_SECONDS, MOST_GROWTH_KIB, PUMPED_BYTES = 3, 500_000, 100_000
+SECONDS_PER_LINE = 1e-4  # Pumping can make 50,000 rows, and reading those once is no hang.
 ADDRESS_SPACE = 6 << 30  # So that a parser which swells gets a MemoryError, and the machine lives.
 MARKS = [*"\"'\\\t\n\r ,;|<>&[]{}=#-.\0\x01\x02\ufeff\u2028²٣İ猫", "\\ud800", "1" * 5000, "&#"]
 VALUES = ["null", "true", "-1", "0.5", "1e999", "NaN", "9" * 400, '""', '"\\ud800"', "[]", "{}"]
@@ -91,13 +92,14 @@ def fuzz(name, seconds, seed, keep):
   end, faults, tried, read = time.process_time() + seconds, {}, 0, 0
   while time.process_time() < end:
     content, before, tried = next(contents), _peak(), tried + 1
-    signal.setitimer(signal.ITIMER_VIRTUAL, LONGEST_SECONDS)
+    allowed = LONGEST_SECONDS + SECONDS_PER_LINE * content.count(b"\n")
+    signal.setitimer(signal.ITIMER_VIRTUAL, allowed)
     try:
       read += is_read(name, content)
       assert _peak() - before < MOST_GROWTH_KIB
     except (Exception, Hang) as error:
       frames = traceback.extract_tb(error.__traceback__)
-      last = next(f for f in reversed(frames) if "/lib/python" not in f.filename)
+      last = [f for f in frames if "/lib/python" not in f.filename and f.name != "_hang"][-1]
       fault = f"{type(error).__name__} at {Path(last.filename).name}:{last.lineno}"
       if fault not in faults:
         faults[fault] = str(keep / f"{len(faults)}-{name}")

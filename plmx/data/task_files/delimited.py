@@ -41,7 +41,8 @@ def _choose_delimiter(text: str, options: Options) -> Survey:
   if hint := _EXCEL_HINT.match(text):
     return cells.survey(text[hint.end() : _SURVEYED], hint[1])
   allowed = {"tsv": "\t", "csv": ";,"}.get(options.format or "", "".join(_FORMS))
-  surveys = [cells.survey(text[:_SURVEYED], delimiter) for delimiter in allowed]
+  head = text[:_SURVEYED]
+  surveys = [cells.survey(head, mark) for mark in allowed if mark == allowed[0] or mark in head]
   first = next(line for line in text.split("\n", _MOST_TITLE_ROWS) if line.strip() or not line)
   if plain(first) in KNOWN_NAMES and len(surveys[0].rows[0] if surveys[0].rows else "") == 1:
     return surveys[0]  # One named column, whatever punctuation its texts hold.
