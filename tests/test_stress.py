@@ -55,6 +55,14 @@ def test_a_hostile_file_is_refused_with_its_place(name, content, words, tmp_path
     READERS[name][0](tmp_path / name)
 
 
+def test_a_pickle_gets_no_more_memory_than_its_file_holds(tmp_path):
+  (path := tmp_path / "pytorch_model.bin").write_bytes(
+    b"\x8e" + (2**50).to_bytes(8, "little") + b"."
+  )
+  with pytest.raises(plmx.Error, match="only 1 remain"):
+    READERS[path.name][0](path)
+
+
 # In quadratic time, each would take from minutes to hours.
 REPEATED = [
   ("mediawiki.xml", MEDIAWIKI, "== A ==", "&lt;ref&gt;"),

@@ -42,6 +42,18 @@ class _View(NamedTuple):
   strides: tuple[int, ...]
 
 
+class _Bounded:
+  """A file's `read` sets aside as many bytes as it is asked for, which a damaged length can be."""
+
+  def __init__(self, file: IO[bytes]) -> None:
+    start, self._size = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(start)
+    self._file, self.readline = file, file.readline
+
+  def read(self, count: int) -> bytes:
+    return self._file.read(min(count, self._size))
+
+
 class _Unpickler(pickle.Unpickler):
   def __init__(self, file: IO[bytes], path: Path) -> None:
     super().__init__(file, encoding="utf-8")
@@ -51,7 +63,8 @@ class _Unpickler(pickle.Unpickler):
   def load(self) -> Any:
     # `pickle` fills a table as long as the largest index, so one flipped bit could take 64 GB.
     start = self._file.tell()
-    for count, (code, argument, _) in enumerate(pickletools.genops(self._file)):
+    bounded: Any = _Bounded(self._file)
+    for count, (code, argument, _) in enumerate(pickletools.genops(bounded)):
       if code.name.endswith("PUT") and int(argument or 0) > count:
         raise ValueError("it numbers an object that it does not hold")
     self._file.seek(start)

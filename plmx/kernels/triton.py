@@ -1,5 +1,6 @@
-"""The only module that names Pallas's Triton back end, which JAX has deprecated."""
+"""The only module that names Pallas's Triton back end, which JAX 0.12.2 has removed."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pallas_triton
 from jax.tree import unflatten
 from jaxtyping import Array, Float
 
+from plmx.errors import Error
+
 Ref = Any  # A Pallas reference to one program's block of an operand.
+
+
+def _back_end() -> Any:
+  """Imported only to trace a kernel, so that without it `auto` and the TPU kernel still work."""
+  try:
+    return importlib.import_module("jax.experimental.pallas.triton")
+  except ImportError:
+    raise Error(
+      f"JAX {jax.__version__} has no Triton back end, which the GPU kernels need: pip install "
+      "'jax[cuda12]<0.12'"
+    ) from None
 
 
 class Blocked(NamedTuple):
@@ -67,13 +80,13 @@ def dot_rows(a: Float[Array, "M K"], b: Float[Array, "N K"]) -> Float[Array, "M 
 
 
 def atomic_add(ref: Ref, rows: Any, values: Float[Array, "T K"]) -> None:
-  pallas_triton.atomic_add(ref, (rows, slice(None)), values)
+  _back_end().atomic_add(ref, (rows, slice(None)), values)
 
 
 def barrier(interpret: bool) -> None:
   """After it, each of a program's threads sees what the others have written."""
   if not interpret:
-    pallas_triton.debug_barrier()
+    _back_end().debug_barrier()
 
 
 def _field(tree: Any, name: str) -> Any:
@@ -112,7 +125,7 @@ def launch(
     in_specs=jax.tree.leaves(_field([*inputs, *zeros], "spec")),
     input_output_aliases={len(operands) + n: len(shapes) - len(sums) + n for n in range(len(sums))},
     out_specs=jax.tree.leaves(_field(list(outputs), "spec")),
-    compiler_params=pallas_triton.CompilerParams(num_warps=num_warps, num_stages=num_stages),
+    compiler_params=_back_end().CompilerParams(num_warps=num_warps, num_stages=num_stages),
     interpret=interpret,
     name=name,
   )(*operands, *_field(zeros, "array"))

@@ -87,7 +87,7 @@ def _page(entries: Mapping[str, _Entry], figures: Mapping[str, dict], seeds: int
   speeds = grid(
     ["", "steps", "tokens", "tokens/s", "hours", "cost"],
     (
-      [name, *(x and f"{x:,.{0 if x >= 100 or isinstance(x, int) else 3}f}" for x in own.values())]
+      [name, *(x and (f"{x:,.0f}" if x >= 100 else f"{x:.3g}") for x in own.values())]
       for name, own in figures.items()
     ),
   )

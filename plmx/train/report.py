@@ -26,6 +26,7 @@ def chart(
   """An <img> of (x, y) curves, by their labels."""
   from matplotlib.figure import Figure
 
+  is_crowded = len(curves) > 3  # Then the legend would hide curves, so it goes beside them.
   figure = Figure(figsize=(4.6, 3))
   figure.subplots_adjust(left=0.17, bottom=0.16, right=0.96)
   axes = figure.subplots()
@@ -36,9 +37,14 @@ def chart(
   axes.set_title(title, parse_math=False)
   axes.set_xlabel(x_label)
   axes.grid(alpha=0.3)
-  axes.legend()
+  if is_crowded:
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+  else:
+    axes.legend()
   picture = io.BytesIO()
-  figure.savefig(picture, format="svg", metadata={"Date": None})
+  figure.savefig(
+    picture, format="svg", metadata={"Date": None}, bbox_inches="tight" if is_crowded else None
+  )
   encoded = base64.b64encode(picture.getvalue()).decode()
   return f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
 

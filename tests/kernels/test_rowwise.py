@@ -12,6 +12,7 @@ from plmx.kernels.gelu_fused import fused_bias_and_gelu
 from plmx.kernels.rowwise import RowKernels, add_and_norm
 from plmx.kernels.rowwise_fused import fused_add_and_norm
 from plmx.kernels.vocabulary import word_losses
+from tests import support
 from tests.kernels.devices import cuda_kernels, eight_h100s, four_devices
 
 
@@ -113,3 +114,18 @@ def test_on_a_gpu_auto_falls_back_but_a_wrong_kernel_that_was_asked_for_is_an_er
   assert choose("auto", True, False) == choose("auto", False, False) == "xla"
   with pytest.raises(Error, match=r"Set model\.key=auto"):
     choose("fused", False, False)
+
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["jax.experimental.pallas.triton"] = None
+from plmx.kernels import attention_fused, rowwise, selection, two_stream_fused
+from plmx.models import row_forms
+trial = selection.row_trial((1, 4, 128), "float32", 0.0, 1e-6)
+print(selection.judge(trial, row_forms._fused(), rowwise.RowKernels()))
+"""
+
+
+def test_a_jax_without_triton_imports_the_kernels_and_falls_back_with_the_way_out():
+  done = support.python("-c", WITHOUT_TRITON)
+  assert "correct=False" in done.stdout and "jax[cuda12]<0.12" in done.stdout, done.stderr
