@@ -28,6 +28,11 @@ REFUSED = [
   ("classes.tsv", f'{{"text": {DIGITS}}}', "thousands of digits"),
   ("classes.tsv", lines({"text": "A cat", "label": HALF}), "line 1: the label holds half"),
   ("classes.tsv", ("a," * 20_000 + "a\n") * 3, "line 1: over 16,384 columns"),
+  (
+    "label_sets.csv",
+    lines({"text": "A", "Go": 0, "C++": 1}, {"text": "A", "Go": 0, "C": 1}),
+    "line 1: C is .* Make it 0 or 1",
+  ),
   ("scores.csv", lines({"text": "A cat", "score": 10**400}), "not a number"),
   ("tags.txt", lines({"tokens": f"A {HALF}", "tags": "O O"}), "half a character"),
   (
