@@ -36,7 +36,15 @@ CASES = {
   "bert": Case("bert_large", "large", 30522, (64, 128), "masked_lm", (64, 128)),
   "linkbert": Case("linkbert_large", "large", 28996, (64, 128), "masked_lm", (64, 128)),
   "xlnet": Case("xlnet_large", "large", 32000, (24, 48, 64), "permutation_lm", (8, 16, 24)),
-  "ernie": Case("ernie_base", "base", 30522, (128, 256), "bert", (128, 256), ("data.seq_len=512",)),
+  "ernie": Case(
+    "ernie_base",
+    "base",
+    30522,
+    (128, 256),
+    "bert",
+    (128, 256),
+    ("data.seq_len=512", "init_from=None"),
+  ),
   "promcse": Case(
     "promcse_supervised", "base", 30522, (256,), "prompted", (256,), ("init_from=None",)
   ),

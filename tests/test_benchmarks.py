@@ -1,7 +1,22 @@
+import argparse
 import json
 import os
 
+import numpy as np
+import pytest
+
+from benchmarks import training
+from plmx.cli import common
+from plmx.train.trainer import make_task
 from tests import support
+
+
+@pytest.mark.parametrize("name", ["nezha", "bert", "linkbert", "xlnet", "ernie"])
+def test_each_case_that_is_not_timed_here_makes_rows(name, tmp_path):
+  case, arguments = training.CASES[name], argparse.Namespace(tiny=True, overrides=[])
+  config = common.changed_experiment(case.experiment, training._flags(case, arguments, tmp_path))
+  task, _ = make_task(support.changed(config, batch_size=4))
+  assert task.config.model.num_layers == 2 and task.batch(0, np.arange(4))["segment_ids"].any()
 
 
 def test_the_benchmark_runs_both_sides_at_tiny_size():

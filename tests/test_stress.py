@@ -40,6 +40,7 @@ REFUSED = [
     lines({"question": "?", "choices": {"text": ["a", "b", "c"], "label": [1, 2]}, "answer": 1}),
     "List one for each",
   ),
+  ("choices.json", "A\nB\nB\n", "line 1: found 0 option"),
   ("choices.json", lines({"questions": ["?"], "options": [[]], "answers": 1}), "differ in length"),
   ("choices.json", lines({"question": "?", "options": ["a", "b"], "answer": DIGITS}), "the answer"),
   ("train.tsv", f"{DIGITS}\na\tr\tb\n", "line 1"),

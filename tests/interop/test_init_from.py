@@ -97,6 +97,9 @@ def test_any_checkpoint_of_a_run_loads_and_damage_is_named(first, tmp_path):
   assert not np.array_equal(words(run), words(run / "checkpoints/2"))
   for path in (run / "checkpoints/4/params").rglob("d/*"):
     path.write_bytes(path.read_bytes()[:10])
+  with pytest.raises(plmx.Error, match="checkpoints/4 is damaged: params/.* has 10 bytes"):
+    plmx.load(run)
+  (run / "checkpoints/4/checksums.json").unlink()  # As in a run from before there were any.
   with pytest.raises(plmx.Error, match="checkpoints/4/params cannot be read"):
     plmx.load(run)
   shutil.rmtree(run / "checkpoints")

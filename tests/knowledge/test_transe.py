@@ -98,7 +98,8 @@ def test_it_learns_a_grid_and_exports_its_vectors(tmp_path, capsys):
   support.command(capsys, "export", run, "--format=vectors", "--output", tmp_path / "out")
   (graph, _, params), table = graph_run.read_run(run), open_vectors(tmp_path / "out")
   raw = params["entities"][graph.entities.index("at 3 4")]
-  np.testing.assert_allclose(table.array[table.ids.index("at 3 4")], raw / np.linalg.norm(raw))
+  length = np.sqrt(np.square(raw).sum())  # `norm` of a vector is BLAS's, whose last bit varies.
+  np.testing.assert_allclose(table.array[table.ids.index("at 3 4")], raw / length)
   assert (
     "--format vectors"
     in support.command(capsys, "export", run, "--format=hf", "--output", tmp_path / "hf")[2]

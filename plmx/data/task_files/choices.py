@@ -62,7 +62,7 @@ def _one_question_each(record: Record) -> Iterator[Record]:
 def _named(record: Record, has_answers: bool) -> Record:
   """MMLU's columns: the question, the options, and the answer."""
   question, *rest = record.values()
-  answer = {"answer": rest.pop()} if has_answers else {}
+  answer = {"answer": rest.pop()} if has_answers and rest else {}
   return Record({"question": question, "options": rest, **answer}, record.place)
 
 
