@@ -99,7 +99,7 @@ def test_the_best_weights_on_dev_are_kept_and_alone_meet_the_test_file(tmp_path,
 def test_a_step_that_is_met_again_after_a_crash_does_not_displace_the_best(tmp_path):
   best = Best(Workdir(tmp_path), "f1")
   for step, f1 in [(1, float("nan")), (2, 0.5), (3, 0.5), (2, 0.5), (3, 0.5), (4, 0.4)]:
-    best.offer(step, {"w": np.full(2, step)}, {"eval/f1": f1})
+    best.offer(step, {"w": jax.numpy.full(2, step)}, {"eval/f1": f1})
   assert best.kept == Best(Workdir(tmp_path), "f1").kept == {"best_step": 3, "eval/f1": 0.5}
   assert [path.name for path in (tmp_path / "best").iterdir()] == ["3"]
 
