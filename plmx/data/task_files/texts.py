@@ -181,8 +181,9 @@ def _flag_columns(table: Table, keys: Sequence[str]) -> list[str]:
   flags = [key for key in others if sum(map(_is_flag, table.column(key))) > len(table.records) / 2]
   for record in table.records:
     # By the exact name, since these are labels: C is not C++.
-    for odd in (key for key in flags if not _is_flag(record.get(key))):
-      raise Error(f"{record.place}: {odd} is {shown(record.get(odd))}. Make it 0 or 1.")
+    for key in flags:
+      if not _is_flag(value := record.get(key)):
+        raise Error(f"{record.place}: {key} is {shown(value)}. Make it 0 or 1.")
   return flags
 
 
