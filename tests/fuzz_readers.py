@@ -6,7 +6,7 @@ import json
 import lzma
 from unittest import mock
 
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from plmx import Error, plugins
 from plmx.config import defaults, overrides
@@ -104,7 +104,7 @@ def torch_files(folder):
 
 
 def tfrecord_files(folder):
-  with contextlib.closing(RecordWriter(str(folder / "t"))) as writer:
+  with contextlib.closing(RecordWriter(open(folder / "t", "wb"))) as writer:
     writer.write(b"payload")
   yield (folder / "t").read_bytes()
 

@@ -8,13 +8,13 @@ import dataclasses
 import functools
 import os
 import re
-import struct
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from plmx import files
-from plmx.data.text_files import LONGEST_RECORD, DamagedFile
+from plmx.data.tensorflow_files import message_class, read_records
+from plmx.data.text_files import DamagedFile
 from plmx.errors import Error, suggestion
 
 _ADDRESS = re.compile(r"tfds:/+(?P<name>[^:@]+)(:(?P<version>[\d.]+))?(@(?P<split>[\w.-]+))?")
@@ -32,29 +32,19 @@ def is_tfds(source: files.PathLike) -> bool:
 
 @functools.cache
 def _example_class() -> Any:
-  """The tf.train.Example message, declared here so that it needs only protobuf."""
-  from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-  kinds = descriptor_pb2.FieldDescriptorProto
-  one, many = kinds.LABEL_OPTIONAL, kinds.LABEL_REPEATED
-  messages: dict[str, list[tuple[str, Any, Any]]] = {
-    "Bytes": [("value", many, kinds.TYPE_BYTES)],
-    "Floats": [("value", many, kinds.TYPE_FLOAT)],
-    "Integers": [("value", many, kinds.TYPE_INT64)],
-    "Feature": [("bytes", one, "Bytes"), ("floats", one, "Floats"), ("integers", one, "Integers")],
-    "Entry": [("key", one, kinds.TYPE_STRING), ("value", one, "Feature")],
-    "Features": [("entries", many, "Entry")],
-    "Example": [("features", one, "Features")],
-  }
-  file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-  for name, fields in messages.items():
-    message = file.message_type.add(name=name)
-    for number, (field, label, kind) in enumerate(fields, start=1):
-      typed: Any = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
-      message.field.add(name=field, number=number, label=label, **typed)
-  pool = descriptor_pool.DescriptorPool()
-  pool.Add(file)
-  return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+  """The tf.train.Example message."""
+  return message_class(
+    "Example",
+    {
+      "Bytes": {1: "repeated bytes value"},
+      "Floats": {1: "repeated float value"},
+      "Integers": {1: "repeated int64 value"},
+      "Feature": {1: "Bytes bytes", 2: "Floats floats", 3: "Integers integers"},
+      "Entry": {1: "string key", 2: "Feature value"},
+      "Features": {1: "repeated Entry entries"},
+      "Example": {1: "Features features"},
+    },
+  )
 
 
 def _leaves(feature: dict[str, Any], name: str, is_list: bool) -> Iterator[tuple[str, bool]]:
@@ -68,27 +58,6 @@ def _leaves(feature: dict[str, Any], name: str, is_list: bool) -> Iterator[tuple
   else:
     has_shape = bool(feature.get("tensor", {}).get("shape", {}).get("dimensions"))
     yield name, is_list or has_shape
-
-
-def _masked_crc(data: bytes) -> int:
-  import google_crc32c
-
-  crc = google_crc32c.value(data)
-  return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _tfrecords(path: Path) -> Iterator[bytes]:
-  with open(path, "rb") as file:
-    while header := file.read(12):
-      length, crc = struct.unpack("<QI", header)
-      if crc != _masked_crc(header[:8]):
-        raise ValueError("a checksum is wrong")
-      if length > 4 * LONGEST_RECORD:
-        raise ValueError(f"a record has {length:,} bytes, over the {4 * LONGEST_RECORD:,} allowed")
-      payload = file.read(length)
-      if struct.unpack("<I", file.read(4))[0] != _masked_crc(payload):
-        raise ValueError("a checksum is wrong")
-      yield payload
 
 
 def _array_records(path: Path) -> Iterator[bytes]:
@@ -159,15 +128,14 @@ def read_payloads(path: Path, count: int) -> Iterator[bytes]:
   """The records of one file, which should hold `count` of them."""
   done = 0
   try:
-    for payload in (_array_records if ".array_record" in path.name else _tfrecords)(path):
+    for payload in (_array_records if ".array_record" in path.name else read_records)(path):
       done += 1
       yield payload
     if done != count:
       raise ValueError(f"{_INFO} promises {count}")
-  except (OSError, ValueError, RuntimeError, struct.error) as error:
-    cause = "it is cut short" if isinstance(error, struct.error) else error
+  except (OSError, ValueError, RuntimeError) as error:
     raise DamagedFile(
-      f"{path} cannot be read past record {done}: {cause}. Copy or prepare the data set again."
+      f"{path} cannot be read past record {done}: {error}. Copy or prepare the data set again."
     ) from None
 
 

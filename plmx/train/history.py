@@ -1,15 +1,13 @@
 """metrics.jsonl and TensorBoard."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
 
-import tensorboardX
-
 from plmx import files
 from plmx.errors import Error
+from plmx.train.board import Board
 
 METRICS = "metrics.jsonl"
 
@@ -35,23 +33,11 @@ class History:
     self._path = workdir / METRICS
     kept = [line for line, record in _complete_lines(workdir) if step and record["step"] <= step]
     files.write_text(self._path, "".join(f"{line}\n" for line in kept))
-    self._board = tensorboardX.SummaryWriter(
-      str(workdir / "tensorboard"),
-      purge_step=step + 1 if step else 0,
-      filename_suffix=f".{os.getpid()}",
-    )
+    self._board = Board(workdir / "tensorboard", step + 1 if step else 0)
 
   def write(self, step: int, values: dict[str, float]) -> None:
     with open(self._path, "a", encoding="utf-8") as file:
       file.write(files.to_json({"step": step, **values}) + "\n")
       file.flush()
       os.fsync(file.fileno())  # A checkpoint must never be ahead of the history.
-    for name, value in values.items():
-      if math.isfinite(value):
-        self._board.add_scalar(name, value, step)
-
-  def flush(self) -> None:
-    self._board.flush()
-
-  def close(self) -> None:
-    self._board.close()
+    self._board.write(step, values)

@@ -88,7 +88,7 @@ def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
     calendar = _Calendar(config, last, stack.enter_context(faults.deferred_signals()))
     if jax.process_count() == 1:  # After a fault among several, a save could wait for the dead.
       closing(checkpoints)
-    records, progress = closing(Records(workdir, first)), closing(Progress(first, last))
+    records, progress = Records(workdir, first), closing(Progress(first, last))
     profile = closing(Profile(workdir, first + 1, config.profile_steps))
     if trainer.starts_pretrained and (scores := trainer.evaluate(state.params, frozen)):
       progress.show_evaluation(0, scores)

@@ -50,7 +50,6 @@ class Records:
 
   def send(self) -> None:
     if self._history:
-      self._history.flush()
       self._workdir.push()
 
   def publish(self, plots: Sequence[Plot]) -> None:
@@ -59,10 +58,6 @@ class Records:
         write_report(self._workdir.local, plots)
       self.send()
       self._published_at = time.monotonic()
-
-  def close(self) -> None:
-    if self._history:
-      self._history.close()
 
 
 class Profile:

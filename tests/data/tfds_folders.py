@@ -2,7 +2,7 @@
 
 import json
 
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tests import support
 
@@ -46,14 +46,13 @@ def write(root, name, splits, features, file_format="array_record"):
 
 
 def _rewrite_as_tfrecord(folder):
-  """TFDS needs TensorFlow for this form, so tensorboardX frames the same records."""
+  """TFDS needs TensorFlow for this form, so TensorBoard frames the same records."""
   from array_record.python.array_record_module import ArrayRecordReader
 
   for path in list(folder.glob("*.array_record-*")):
-    writer = RecordWriter(str(path.with_name(path.name.replace("array_record", "tfrecord"))))
-    for payload in ArrayRecordReader(str(path)).read_all():
-      writer.write(payload)
-    writer.close()
+    with open(path.with_name(path.name.replace("array_record", "tfrecord")), "wb") as file:
+      for payload in ArrayRecordReader(str(path)).read_all():
+        RecordWriter(file).write(payload)
     path.unlink()
   info = json.loads((folder / "dataset_info.json").read_text())
   (folder / "dataset_info.json").write_text(json.dumps(info | {"fileFormat": "tfrecord"}))
