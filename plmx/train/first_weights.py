@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from plmx.tasks.base import Parameters
 
 ByPath = dict[str, Any]
-_MANY_TENSORS = 64
+_MANY_TENSORS = 8
 _MOST_BYTES_ON_ONE_DEVICE = 2 << 30
 
 
@@ -32,23 +32,46 @@ def _only(traced: core.ClosedJaxpr, outputs: list[Any]) -> core.ClosedJaxpr:
   )
 
 
-def drawn_one_by_one(
-  init: Callable[[jax.Array], Any], key: jax.Array, shapes: Parameters, given: ByPath
-) -> ByPath:
-  """`given`, and for a deep model all else that `init` makes.
+class Recipe:
+  """A task's `init`, traced once. What is `given` of a parameter takes the place of its draw."""
 
-  As one program, every tensor's generator is compiled apart, which takes minutes. One operation at
-  a time, each shape compiles once.
-  """
-  targets = by_path(shapes)
-  size = sum(leaf.size * leaf.dtype.itemsize for leaf in targets.values())
-  if len(targets) < _MANY_TENSORS or size > _MOST_BYTES_ON_ONE_DEVICE:
-    return given
-  traced = jax.make_jaxpr(lambda key: Parameters(*init(key)))(key)
-  outputs = zip(targets, traced.jaxpr.outvars, strict=True)
-  wanted = {path: output for path, output in outputs if path not in given}
-  drawn = core.jaxpr_as_fun(_only(traced, list(wanted.values())))(key)
-  return given | dict(zip(wanted, map(np.asarray, drawn), strict=True))
+  def __init__(self, init: Callable[[jax.Array], Any]) -> None:
+    trace = jax.make_jaxpr(lambda key: Parameters(*init(key)), return_shape=True)
+    self._traced, self._tree = trace(jax.random.key(0))
+    self._shapes = by_path(self._tree)
+
+  def _draw(self, key: jax.Array, given: ByPath) -> ByPath:
+    """Those that are not given whole."""
+    wanted = {
+      path: output
+      for (path, leaf), output in zip(self._shapes.items(), self._traced.jaxpr.outvars, strict=True)
+      if path not in given or given[path].shape != leaf.shape
+    }
+    drawn = core.jaxpr_as_fun(_only(self._traced, list(wanted.values())))(key)
+    return dict(zip(wanted, drawn, strict=True))
+
+  def parameters(self, key: jax.Array, given: ByPath) -> Parameters:
+    drawn = self._draw(key, given)
+
+    def one(path: str, shape: Any) -> jax.Array:
+      if path not in given:
+        return drawn[path]
+      array = given[path].astype(shape.dtype)
+      return drawn[path].at[*map(slice, array.shape)].set(array) if path in drawn else array
+
+    return jax.tree.map_with_path(lambda path, x: one(jax.tree_util.keystr(path), x), self._tree)
+
+  def drawn_one_by_one(self, key: jax.Array, given: ByPath) -> ByPath:
+    """`given`, and for a model of many tensors all the others.
+
+    As one program, every tensor's generator is compiled apart, which takes a deep model minutes.
+    One operation at a time, each shape compiles once.
+    """
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes.values())
+    if len(self._shapes) < _MANY_TENSORS or size > _MOST_BYTES_ON_ONE_DEVICE:
+      return given
+    drawn = self._draw(key, {path: self._shapes[path] for path in given})
+    return given | {path: np.asarray(array) for path, array in drawn.items()}
 
 
 def put(given: ByPath, shapes: Parameters) -> ByPath:
@@ -62,14 +85,3 @@ def put(given: ByPath, shapes: Parameters) -> ByPath:
     return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
 
   return {path: one(array, targets[path]) for path, array in given.items()}
-
-
-def overlay(new: Parameters, given: ByPath) -> Parameters:
-  def one(path: tuple, leaf: jax.Array) -> jax.Array:
-    array = given.get(jax.tree_util.keystr(path))
-    if array is None:
-      return leaf
-    array = array.astype(leaf.dtype)
-    return array if array.shape == leaf.shape else leaf.at[*map(slice, array.shape)].set(array)
-
-  return jax.tree.map_with_path(one, new)

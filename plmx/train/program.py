@@ -13,7 +13,7 @@ from jaxtyping import Int
 from plmx import log
 from plmx.data import packing
 from plmx.errors import Error
-from plmx.tasks.base import Batch, Context, Parameters, Task, Tree
+from plmx.tasks.base import Batch, Context, Task, Tree
 from plmx.train import (
   faults,
   first_weights,
@@ -62,6 +62,7 @@ class Program:
     hosts.settle(config, self._choose_arithmetic)
     self.schedule = optimizers.make_schedule(config.optimizer, config.steps)
     self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule, task.layer_depth)
+    self._recipe = first_weights.Recipe(task.init)
     self.state_shapes, self.frozen_shapes = self._shapes()
     self.compile_seconds = 0.0
     self._compiled: dict[Any, jax.stages.Compiled] = {}
@@ -95,7 +96,7 @@ class Program:
     return jax.jit(function, out_shardings=out_shardings, compiler_options=flags, **options)
 
   def _new_state(self, key: jax.Array, given: first_weights.ByPath) -> tuple[State, Tree]:
-    params, frozen = first_weights.overlay(Parameters(*self.task.init(key)), given)
+    params, frozen = self._recipe.parameters(key, given)
     guard = precision.Guard.start(self.config.model.dtype)
     return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
 

@@ -89,11 +89,9 @@ class Trainer(Program):
   def init(self) -> tuple[State, Tree]:
     """A new run's state and frozen parameters, made shard by shard."""
     shardings = shardings_of((self.state_shapes, self.frozen_shapes))
-    shapes, key = (
-      Parameters(self.state_shapes.params, self.frozen_shapes),
-      jax.random.key(self.config.seed),
-    )
-    given = first_weights.drawn_one_by_one(self.task.init, key, shapes, self._given)
+    shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
+    key = jax.random.key(self.config.seed)
+    given = self._recipe.drawn_one_by_one(key, self._given)
     return jax.jit(self._new_state, out_shardings=shardings)(key, first_weights.put(given, shapes))
 
   @property

@@ -80,14 +80,13 @@ def test_scanned_and_once_traced_layers_give_the_gradients_of_plain_flax(kind, t
       np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
-def test_weights_drawn_one_by_one_are_those_of_one_program(toy_corpus, monkeypatch):
-  monkeypatch.setattr(first_weights, "_MANY_TENSORS", 1)
+def test_weights_drawn_one_by_one_are_those_of_one_program(toy_corpus):
   task, key = (
     make_task(support.small_config(toy_corpus, model__dtype="float32"))[0],
     jax.random.key(3),
   )
   want = Parameters(*jax.jit(task.init)(key))
-  got = first_weights.drawn_one_by_one(task.init, key, want, {})
+  got = first_weights.Recipe(task.init).drawn_one_by_one(key, {})
   jax.tree.map(
     lambda *x: np.testing.assert_allclose(*x, rtol=1e-6), got, first_weights.by_path(want)
   )
