@@ -15,7 +15,7 @@ demo: $(VENV)/.plmx
 	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
 
 test: $(VENV)/.test
-	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile $(ARGS)
+	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy and import-linter need the three top-level folders inside the package, as installed.
 lint: $(VENV)/.lint

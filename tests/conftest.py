@@ -1,5 +1,6 @@
 """Test set-up: four CPU devices, no cloud look-ups, and a private cache."""
 
+import gc
 import importlib.metadata
 import os
 import pathlib
@@ -19,14 +20,40 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
   os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
   )
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them in cycles.
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
   _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
   os.environ["PLMX_CACHE"] = _cache.name
+  os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
+  os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 from tests import support
 from tests.emulator import emulated_bucket
+
+# Workers take whole files. If one of these came last, the other workers would stand idle.
+SLOWEST = (
+  "train/test_hosts.py",
+  "test_mixing.py",
+  "finetuning/test_training.py",
+  "tasks/",
+  "launch/",
+  "test_benchmarks.py",
+  "test_notebooks.py",
+  "train/",
+  "knowledge/",
+  "kernels/",
+  "interop/",
+  "embeddings/",
+  "models/",
+  "finetuning/",
+  "",
+)
+
+
+def pytest_collection_modifyitems(items):
+  items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{s}") for s in SLOWEST].index(True))
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,7 @@ def _curves(groups: Sequence[Group]) -> str:
           charts.setdefault(key, {}).setdefault(f"#{number}", []).append(
             (record["step"], record[key])
           )
-  return "".join(report.chart(key, curves) for key, curves in charts.items())
+  return report.plotted(report.Plot(key, "step", curves) for key, curves in charts.items())
 
 
 def _benchmark(found: dict[str, Any]) -> str:

@@ -97,11 +97,11 @@ def _page(entries: Mapping[str, _Entry], figures: Mapping[str, dict], seeds: int
       name: [(line["step"] * e.tokens_a_step, line[key]) for line in e.history if key in line]
       for name, e in entries.items()
     }
-    charts.append(report.chart(key, {n: c for n, c in curves.items() if c}, "tokens"))
+    charts.append(report.Plot(key, "tokens", {n: c for n, c in curves.items() if c}))
   return (
     f"<h2>Scores: mean ± standard deviation over {seeds} fine-tuning seeds</h2>{scores}"
     f"<h2>Pretraining, without compiling, evaluating and saving</h2>{speeds}<h2>Curves</h2>"
-    f"<p>Each method has a loss of its own, so compare the shapes.</p>{''.join(charts)}"
+    f"<p>Each method has a loss of its own, so compare the shapes.</p>{report.plotted(charts)}"
   )
 
 

@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +20,44 @@ table { border-collapse: collapse }
 """
 
 
-def chart(
-  title: str, curves: Mapping[str, Sequence[tuple[float, float]]], x_label: str = "step"
-) -> str:
-  """An <img> of (x, y) curves, by their labels."""
-  from matplotlib.figure import Figure
-
-  is_crowded = len(curves) > 3  # Then the legend would hide curves, so it goes beside them.
-  figure = Figure(figsize=(4.6, 3))
-  figure.subplots_adjust(left=0.17, bottom=0.16, right=0.96)
-  axes = figure.subplots()
-  for label, points in curves.items():
+def _draw(axes: Any, plot: Plot) -> bytes:
+  """As SVG, in place of whatever the `axes` showed."""
+  for line in list(axes.lines):
+    line.remove()
+  axes.relim()
+  axes.set_prop_cycle(None)
+  for label, points in plot.curves.items():
     axes.plot(
       *zip(*points, strict=True), label=label, marker="o" if len(points) < 30 else "", markersize=3
     )
-  axes.set_title(title, parse_math=False)
-  axes.set_xlabel(x_label)
-  axes.grid(alpha=0.3)
-  if is_crowded:
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-  else:
-    axes.legend()
+  axes.set_title(plot.title, y=1)
+  axes.set_xlabel(plot.x_label)
+  is_crowded = len(plot.curves) > 3  # Then the legend would hide curves, so it goes beside them.
+  axes.legend(**({"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_crowded else {}))
   picture = io.BytesIO()
-  figure.savefig(
+  axes.figure.savefig(
     picture, format="svg", metadata={"Date": None}, bbox_inches="tight" if is_crowded else None
   )
-  encoded = base64.b64encode(picture.getvalue()).decode()
-  return f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
+  return picture.getvalue()
 
 
-def plotted(plots: Sequence[Plot]) -> str:
-  return "".join(chart(plot.title, plot.curves, plot.x_label) for plot in plots)
+def plotted(plots: Iterable[Plot]) -> str:
+  """An <img> for each. Training waits for this, and making axes is slow, so one pair serves all."""
+  import matplotlib.figure
+
+  images = []
+  with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
+    figure = matplotlib.figure.Figure(figsize=(4.6, 3))
+    figure.subplots_adjust(left=0.17, bottom=0.16, right=0.96)
+    axes = figure.subplots()
+    axes.grid(alpha=0.3)
+    axes.locator_params(nbins=5)
+    axes.xaxis.set_label_coords(0.5, -0.13)
+    axes.yaxis.set_label_coords(0, 0.5)
+    for plot in plots:
+      source = f"data:image/svg+xml;base64,{base64.b64encode(_draw(axes, plot)).decode()}"
+      images.append(f'<img alt="{html.escape(plot.title)}" src="{source}">')
+  return "".join(images)
 
 
 def table(rows: Mapping[str, Any]) -> str:
@@ -84,7 +91,7 @@ def write_report(workdir: Path, plots: Sequence[Plot] = ()) -> None:
   body = (
     (f"<h2>Last evaluation</h2>{table(files.read_json(result))}" if result.exists() else "")
     + plotted(plots)
-    + f"<h2>Curves</h2>{''.join(chart(name, curves[name]) for name in names)}"
+    + f"<h2>Curves</h2>{plotted(Plot(name, 'step', curves[name]) for name in names)}"
     + f"<h2>Settings</h2>{table(settings)}"
   )
   files.write_text(workdir / "report.html", page(workdir.resolve().name, body))

@@ -82,11 +82,10 @@ class Shelf:
         raise
       if hosts.is_leader() and not self._is_remote:
         self.sweep()
-      others = "Among several, a host may have died. If not, make"
-      advice = others if jax.process_count() > 1 else "Make"
+      other_cause = ", or a host may have died" if jax.process_count() > 1 else ""
       raise Error(
         f"Cannot write the checkpoint {place} ({_reason(error)}). The one before it is whole. "
-        f"{advice} room or mend the storage. Then run the same command again."
+        f"The storage may be full or broken{other_cause}. Mend that, and run the command again."
       ) from None
 
   def save(
