@@ -27,7 +27,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share
   _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
   os.environ["PLMX_CACHE"] = _cache.name
   os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
-  os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+  os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 from tests import support
 from tests.emulator import emulated_bucket
@@ -50,6 +50,10 @@ SLOWEST = (
   "finetuning/",
   "",
 )
+
+
+def pytest_xdist_auto_num_workers():
+  return min(os.cpu_count() + 1, 6)  # One more, since some tests wait. Each takes up to 4 GiB.
 
 
 def pytest_collection_modifyitems(items):

@@ -22,6 +22,7 @@ from plmx.data_pipelines.prepare import prepare
 
 ROOT = Path(__file__).parents[1]
 TOY_WORDS = 1500
+ONE_PASS = 1024  # As a microbatch_size, which saves tracing the model to choose one.
 
 
 def missing(reason):
@@ -73,7 +74,8 @@ def with_transformers4(*arguments):
 def train_at_full_speed(experiment, workdir, settings):
   """The main job's result, from a process with one device and the compiler's optimisations on."""
   flags = [f"--config.{key}={value}" for key, value in settings.items()]
-  env = {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
+  optimising = os.environ.get("XLA_FLAGS", "").replace("level=0", "level=1")
+  env = {"XLA_FLAGS": optimising, "JAX_NUM_CPU_DEVICES": "1"}
   done = python("-m", "plmx.main", "--config", experiment, "--workdir", workdir, *flags, env=env)
   assert done.returncode == 0, done.stderr
   return json.loads(done.stdout)
@@ -122,6 +124,7 @@ def small_config(corpus, experiment="nezha_tiny", **changes):
     "model.mlp_size": 32,
     "mesh.data": 1,
     "batch_size": 8,
+    "microbatch_size": ONE_PASS,
     "steps": 4,
     "log_every": 1,
   }

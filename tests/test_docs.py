@@ -1,16 +1,11 @@
 import re
-import shlex
 
 import pytest
 
-import plmx.main
-from plmx import cli
 from plmx.cli import common
 from plmx.config import reference
+from tests import pages
 from tests.support import ROOT
-from tests.tour import shell_blocks
-
-PROGRAMS = {"python -m plmx.main ": plmx.main.main, "plmx ": cli.main}
 
 
 def test_the_config_page_is_current():
@@ -19,22 +14,20 @@ def test_the_config_page_is_current():
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
-  pages, readme = list(ROOT.glob("docs/*.md")), ROOT / "README.md"
-  for page in [*pages, readme, ROOT / "WORKSPACE.md"]:
+  readme, *manual = pages.PAGES
+  for page in [*pages.PAGES, ROOT / "WORKSPACE.md"]:
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
       assert (page.parent / target).exists(), f"{page.name} links to {target}"
-  assert [p.name for p in pages if f"docs/{p.name}" not in readme.read_text(encoding="utf-8")] == []
+  assert [
+    p.name for p in manual if f"docs/{p.name}" not in readme.read_text(encoding="utf-8")
+  ] == []
 
 
-def commands():
-  for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-    lines = "".join(shell_blocks(page)).replace("\\\n", " ").splitlines()
-    yield from (line.partition(" > ")[0] for line in lines if line.startswith(tuple(PROGRAMS)))
-
-
-@pytest.mark.parametrize("command", list(commands()), ids=lambda command: command[:50])
-def test_a_command_in_the_docs_has_real_flags_experiments_and_settings(command, monkeypatch):
-  """Most need data or hardware that is not here. Those of the tour are run whole."""
+@pytest.mark.parametrize(
+  "words", [w for page in pages.PAGES for w in pages.commands(page)], ids=lambda w: " ".join(w)[:50]
+)
+def test_a_command_in_the_docs_has_real_flags_experiments_and_settings(words, monkeypatch):
+  """This needs no data. `make manual` runs them."""
 
   def load_configs(arguments):
     own, later = common.own_and_later(arguments.overrides)
@@ -48,6 +41,4 @@ def test_a_command_in_the_docs_has_real_flags_experiments_and_settings(command, 
 
   monkeypatch.setattr(common, "_print_result", load_configs)
   monkeypatch.chdir(ROOT)
-  start = next(start for start in PROGRAMS if command.startswith(start))
-  words = shlex.split(command.removeprefix(start), comments=True)
-  assert PROGRAMS[start]([word for word in words if not word.startswith("$")]) == 0
+  assert pages.run(words) == 0

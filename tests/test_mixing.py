@@ -62,6 +62,8 @@ if os.environ.get("PLMX_TEST_EVERY_MIX"):
 @pytest.mark.parametrize("values", WALKED, ids="-".join)
 def test_a_mix_trains_resumes_fine_tunes_and_exports(values, tmp_path):
   settings = dict(zip(GRID, values, strict=True)) | {"model.prompts.length": 2, "steps": 2}
+  if settings["model.entities.layout"] == "off":  # Entities have two kinds of layer.
+    settings["model.num_layers"] = 1
   config = toys.pretraining(tmp_path, model__num_token_types=3, data__eval_rows=8, **settings)
   toys.write_vocabulary(tmp_path, "<eod>")
   plmx.run(support.changed(config, stop_at_step=1), tmp_path / "run")

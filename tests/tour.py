@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 TOUR = Path(__file__).parents[1] / "docs/tour.md"
-MADE = ["runs/nezha_tiny/report.html", "labels.jsonl", "exported/README.md"]
+MADE = ["runs/nezha_tiny/report.html", "vectors.npy", "labels.jsonl", "exported/README.md"]
 
 
 def shell_blocks(page):

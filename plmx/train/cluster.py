@@ -102,7 +102,15 @@ def join(coordinator: str | None, count: int | None, number: int | None) -> bool
     ) from None
   if jax.process_index():
     log.mute_progress()
+  _keep_stdout_for_results()
   return True
+
+
+def _keep_stdout_for_results() -> None:
+  """Between CPU hosts, JAX's Gloo prints there from C++, in the middle of the JSON."""
+  sys.stdout.flush()
+  sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
+  os.dup2(2, 1)
 
 
 def leave(status: int) -> NoReturn:

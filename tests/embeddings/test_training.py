@@ -107,7 +107,7 @@ def test_only_prompts_and_pooler_learn_and_they_travel_with_the_model(tmp_path, 
   config, run = config_of(tmp_path, data__test_path=str(tmp_path / "dev.tsv")), tmp_path / "run"
   config.model.dtype = "float32"
   result, model = plmx.run(config, run), plmx.load(run)
-  learned, frozen = jax.jit(make_task(config)[0].init)(jax.random.key(0))
+  (learned, *_), frozen = Trainer(*make_task(config)).init()
   stored = native.restore(run / "checkpoints/4/params")
   assert jax.tree.structure(stored) == jax.tree.structure(learned) and list(stored["encoder"]) == [
     "prompts"

@@ -52,6 +52,7 @@ def config(kind, folder, **changes):
     "optimizer.learning_rate": 0.02,
     "mesh.data": 1,
     "batch_size": 16,
+    "microbatch_size": support.ONE_PASS,
     "epochs": 8,
     "eval_every": 0,
   }

@@ -88,6 +88,12 @@ def test_a_head_that_could_be_of_several_kinds_is_not_guessed(tmp_path, capsys):
   assert "Set `architectures`" in capsys.readouterr().err
 
 
+def test_a_config_that_names_no_activation_has_berts(folder):
+  path = folder / "config.json"
+  path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_act": None}))
+  assert open_model(folder).config.activation == "gelu"
+
+
 @pytest.mark.parametrize(
   "changes, message",
   [

@@ -60,7 +60,7 @@ def test_spare_rows_of_the_word_table_are_never_predicted(toy_corpus):
 
 
 def test_a_small_device_gets_a_smaller_micro_batch_or_an_error(toy_corpus, monkeypatch):
-  config = support.small_config(toy_corpus, batch_size=256)
+  config = support.small_config(toy_corpus, batch_size=256, microbatch_size=0)
   monkeypatch.setattr(hardware, "memory_limit", lambda _: 8 * 2**20)
   assert 1 < Trainer(*make_task(config)).config.microbatch_size < 256
   monkeypatch.setattr(hardware, "memory_limit", lambda _: 1000)

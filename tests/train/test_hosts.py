@@ -76,7 +76,7 @@ def job(toy_corpus, tmp_path_factory, bucket):
   (top / "runs").write_bytes(pickle.dumps(list(runs.values())))
   both = two_processes(lambda *own: ["-m", "tests.train.job_worker", *own, str(top / "runs")])
   assert [status for status, *_ in both] == [0, 0], both[0][2] + both[1][2]
-  said = [[line for line in out.splitlines() if "Gloo" not in line] for _, out, _ in both]
+  said = [out.splitlines() for _, out, _ in both]
   assert said[0] == said[1]
   return top, configs, dict(zip(runs, said[0], strict=True))
 
