@@ -5,17 +5,20 @@ BIN := $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 
 # glibc otherwise maps and unmaps a step's buffers each time, which can take half of a CPU's time.
-demo test: export MALLOC_ARENA_MAX = 1
-demo test: export MALLOC_MMAP_MAX_ = 0
-demo test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+demo test manual: export MALLOC_ARENA_MAX = 1
+demo test manual: export MALLOC_MMAP_MAX_ = 0
+demo test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 
-.PHONY: demo test lint docs oracles tpu
+.PHONY: demo test manual lint docs oracles tpu
 
 demo: $(VENV)/.plmx
 	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
 
 test: $(VENV)/.test
 	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+manual: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxschedchunk 1 tests/manual.py $(ARGS)
 
 # mypy and import-linter need the three top-level folders inside the package, as installed.
 lint: $(VENV)/.lint

@@ -60,6 +60,14 @@ def pytest_collection_modifyitems(items):
   items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{s}") for s in SLOWEST].index(True))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def blank_charts():
+  """Drawing is a tenth of a toy run. Modules that override this draw, as do child processes."""
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr("plmx.train.report._draw", lambda *_: b"")
+    yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
   """The folder of real corpora and task files."""

@@ -68,6 +68,11 @@ def place_made_by(words):
 
 
 @pytest.fixture(scope="module")
+def blank_charts():
+  """Here they are drawn."""
+
+
+@pytest.fixture(scope="module")
 def originals(real_data, tmp_path_factory):
   stand_ins.bring(real_data, folder := tmp_path_factory.mktemp("stand_ins"))
   return folder

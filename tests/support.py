@@ -22,7 +22,7 @@ from plmx.data_pipelines.prepare import prepare
 
 ROOT = Path(__file__).parents[1]
 TOY_WORDS = 1500
-ONE_PASS = 1024  # As a microbatch_size, which saves tracing the model to choose one.
+ONE_PASS = 4096  # As a microbatch_size, which saves tracing the model to choose one.
 
 
 def missing(reason):

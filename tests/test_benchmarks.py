@@ -23,7 +23,8 @@ def test_the_benchmark_runs_both_sides_at_tiny_size():
   support.need("torch")
   if not os.environ.get("PLMX_TRANSFORMERS4"):
     support.missing("needs transformers 4.41.2: set PLMX_TRANSFORMERS4")
-  flags = ("--tiny", "--steps=1", "--config.model.num_layers=1", "--cases", "promcse", "packed")
+  sizes = (f"--config.model.{size}" for size in ("num_layers=1", "hidden_size=32", "mlp_size=32"))
+  flags = ("--tiny", "--steps=1", *sizes, "--cases", "promcse", "packed")
   env = {"JAX_NUM_CPU_DEVICES": "1"}
   done = support.python("-m", "benchmarks.training", *flags, env=env, cwd=support.ROOT)
   assert done.returncode == 0, done.stderr

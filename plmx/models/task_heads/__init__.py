@@ -1,6 +1,7 @@
 """An encoder with one head. Each module here is one `Head.kind`, and holds its `Model`."""
 
 import dataclasses
+import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
@@ -84,5 +85,10 @@ def new_params(module: HeadedModel, key: PRNGKeyArray) -> dict[str, Any]:
   return dict(module.init(key, tokens, row[:, 0])["params"])
 
 
+@functools.lru_cache(maxsize=16)  # Loading asks twice, and tracing a deep model takes seconds.
+def _shapes(config: EncoderConfig, head: Head) -> dict[str, Any]:
+  return jax.eval_shape(lambda: new_params(module_for(config, head), jax.random.key(0)))
+
+
 def param_shapes(module: HeadedModel) -> dict[str, Any]:
-  return jax.eval_shape(lambda: new_params(module, jax.random.key(0)))
+  return jax.tree.map(lambda leaf: leaf, _shapes(module.config, module.head))  # A copy.

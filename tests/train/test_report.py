@@ -1,0 +1,27 @@
+import base64
+import re
+
+import pytest
+
+from plmx.train.report import Plot, plotted
+
+
+@pytest.fixture(scope="module")
+def blank_charts():
+  """Here they are drawn."""
+
+
+def words_of(plots):
+  """Of each chart: its ticks, labels and legend, then the colours of its curves."""
+  images = re.findall(r'base64,([^"]+)', plotted(plots))
+  found = r">([^<>]+)</text>|stroke: (#\w+); stroke-width: 1.5"
+  return [re.findall(found, base64.b64decode(image).decode()) for image in images]
+
+
+def test_a_chart_keeps_nothing_of_the_one_before():
+  crowded = Plot("$loss$", "tokens", {f"run {n}": [(0, n), (1e9, 50 * n)] for n in range(5)})
+  small = Plot("λ", "step", {"training": [(1, 0.25), (2, float("nan")), (3, 0.5)]})
+  single = Plot("score", "step", {"evaluation": [(4, 2.0)]})
+  together = words_of([crowded, small, single])
+  assert together == [words_of([plot])[0] for plot in (crowded, small, single)]
+  assert {("$loss$", ""), ("run 4", ""), ("", "#1f77b4")} < set(together[0])
