@@ -35,7 +35,10 @@ BEFORE = {
     "plmx prepare pages.jsonl --tokenizer unigram --output corpus",
     "python -m plmx.main --config transe --config.data.path=graph",
   ],
-  "data.md": ["plmx tokenizer my_text --vocab_size 2000 --output vocab"],
+  "data.md": [
+    "plmx tokenizer my_text --vocab_size 2000 --output vocab",
+    "plmx prepare my_books --tokenizer MODEL --output books",
+  ],
   "scaling.md": ["plmx prepare my_text --tokenizer MODEL --output corpus"],
 }
 
@@ -107,7 +110,7 @@ def test_the_commands_of_a_page_succeed(page, folder):
   made = set()
   for words in [*(line.split() for line in BEFORE.get(page.name, ())), *pages.commands(page)]:
     if words[1] == "plan" and not importlib.util.find_spec("libtpu"):
-      continue
+      continue  # Like the planner's own tests, it needs the TPU compiler.
     if (place := place_made_by(words)) in made:  # Two examples, of which a user would take one.
       shutil.rmtree(place)
     made |= {place} - {None}
@@ -122,7 +125,7 @@ def python_blocks():
       yield pytest.param(block, id=page.name)
 
 
-@pytest.mark.parametrize("block", python_blocks())
+@pytest.mark.parametrize("block", list(python_blocks()))
 def test_the_python_of_a_page_runs(block, folder, monkeypatch):
   run = plmx.run
   monkeypatch.setattr(

@@ -37,7 +37,7 @@ WHOLE = {
   "pubmed/updatefiles/2.xml.gz": "corpora/pubmed/pubmed26n1335.xml.gz",
 }
 ALIASES = {
-  "CORPUS books": "my_text",
+  "CORPUS my_books": "my_text",
   "wikispeedia.jsonl": "pages.jsonl",
   "entities.jsonl": "titles.jsonl",
   "OpenEntity": "open-entity",
@@ -61,7 +61,11 @@ def _json_files(data, folder):
     return json.loads(lzma.decompress((data / f"tasks/{name}.json.xz").read_bytes()))
 
   for split in ("train", "dev", "test"):
-    _write(folder, f"open-entity/{split}.json", json.dumps(load(f"open-entity/{split}")[:40]))
+    _write(
+      folder,
+      f"open-entity/{split}.json",
+      json.dumps(load(f"open-entity/{split}")[: 200 if split == "train" else 20]),
+    )
   relations = list(load("fewrel/val_wiki.300per").items())[:3]
   _write(folder, "val_wiki.json", json.dumps({name: rows[:10] for name, rows in relations}))
   articles = load("squad/train-v1.1.44articles")["data"][:3]
