@@ -33,7 +33,6 @@ HEADS = {
 }
 WHOLE = {
   "enwiki-latest-pages-articles.xml.bz2 wikipedia.xml.bz2": DUMP,
-  "pubmed/baseline/1.xml.gz": "corpora/pubmed/pubmed26n1334.xml.gz",
   "pubmed/updatefiles/2.xml.gz": "corpora/pubmed/pubmed26n1335.xml.gz",
 }
 ALIASES = {
@@ -100,6 +99,14 @@ def _made_up(data, folder):
   _write(folder, "latest-all.json.bz2", bz2.compress(dump.encode()))
 
 
+def _pubmed(data, folder):
+  """So few articles do not cite each other, so their references are made to."""
+  text = gzip.decompress((data / "corpora/pubmed/pubmed26n1334.xml.gz").read_bytes()).decode()
+  own = itertools.cycle(re.findall(r"<PMID[^>]*>(\d+)", text))
+  text = re.sub(r'(?<=<ArticleId IdType="pubmed">)\d+', lambda _: next(own), text)
+  _write(folder, "pubmed/baseline/1.xml.gz", gzip.compress(text.encode()))
+
+
 def _models(folder):
   """A local folder goes before a hub id, so the two-layer BERT answers to the large ones' names."""
   for name in ("config.json", "vocab.txt", "model.safetensors", "pytorch_model.bin"):
@@ -123,6 +130,7 @@ def bring(data, folder):
     _write(folder, f"SentEval/data/downstream/{name}", _head(path, 8))
   _json_files(data, folder)
   _made_up(data, folder)
+  _pubmed(data, folder)
   _models(folder)
   for names, target in ALIASES.items():
     for name in names.split():
