@@ -51,7 +51,7 @@ def plotted(plots: Iterable[Plot]) -> str:
     figure.subplots_adjust(left=0.17, bottom=0.16, right=0.96)
     axes = figure.subplots()
     axes.grid(alpha=0.3)
-    axes.locator_params(nbins=5)
+    axes.locator_params(nbins=6, steps=[1, 2, 5, 10])
     axes.xaxis.set_label_coords(0.5, -0.13)
     axes.yaxis.set_label_coords(0, 0.5)
     for plot in plots:
