@@ -16,12 +16,12 @@ os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests spend their time compiling, which these make several times quicker. XLA aborts on a flag
 # that it no longer has, hence the version.
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-  os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
-  )
+_QUICK = (
+  "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+  "--xla_cpu_parallel_codegen_split_count=1"
+)
+_FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK}
+os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them in cycles.
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
   _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
