@@ -28,8 +28,9 @@ def _gate(y: Float[Array, "R W"], tanh_form: bool) -> tuple[Array, Array]:
     density, t = jnp.exp(-0.5 * y * y) * (0.5 * _SCALE), 1 / (1 + _TAIL_RATE * jnp.abs(y))
     tail = density * t * functools.reduce(lambda total, factor: total * t + factor, _TAIL)
     return jnp.where(y < 0, tail, 1 - tail), density
-  wave = jnp.tanh(_SCALE * y * (1 + _CUBIC * y * y))
-  return 0.5 * (1 + wave), 0.5 * _SCALE * (1 - wave * wave) * (1 + 3 * _CUBIC * y * y)
+  # (1 + tanh u) / 2 as a logistic. 1 - tanh² would magnify the error of tanh where it nears 1.
+  gate = 1 / (1 + jnp.exp(-2 * _SCALE * y * (1 + _CUBIC * y * y)))
+  return gate, 2 * _SCALE * gate * (1 - gate) * (1 + 3 * _CUBIC * y * y)
 
 
 def forward(tanh_form: bool, x: Ref, bias: Ref, out: Ref) -> None:

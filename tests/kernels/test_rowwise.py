@@ -83,7 +83,10 @@ def test_fused_gelu_equals_jaxs_and_lowers_for_cuda(tanh_form):
 
   with jax.set_mesh(four_devices()):
     got = jax.jit(functools.partial(through, fused_bias_and_gelu))(3 * x, bias)
-  assert_same(got, through(lambda x, b, tanh: jax.nn.gelu(x + b, tanh), 3 * x, bias))
+  with jax.enable_x64(True):  # In float32, JAX's own gradient of the bias can be 4e-5 off.
+    exact = (array.astype(np.float64) for array in (3 * x, bias))
+    want = jax.device_get(through(lambda x, b, tanh: jax.nn.gelu(x + b, tanh), *exact))
+  assert_same(got, want)
   lowered = cuda_kernels(functools.partial(through, fused_bias_and_gelu), x, bias)
   assert len(lowered) == 2
 
