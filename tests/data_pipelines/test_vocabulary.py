@@ -50,7 +50,8 @@ def test_casing_and_accents_travel_with_it_and_ids_decode(tmp_path, kind, lowerc
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_ids_are_those_of_sentencepiece_itself(lines, kind):
-  model = sentencepiece_training.train_model(lines[::2], kind, 500)
+  numbers = [f"{n}0, {n + 1}0, and so on" for n in range(300)]  # So that `0,` becomes a piece.
+  model = sentencepiece_training.train_model([*lines[::2], *numbers], kind, 500)
   ours = sentence_pieces.convert(sentence_pieces.parse(model), [], "converted")
   theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
   if kind == "unigram":  # XLNet's one departure: it splits a comma off a digit.

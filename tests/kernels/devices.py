@@ -14,7 +14,8 @@ def four_devices():
 
 def eight_h100s():
   h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-  return jax.sharding.AbstractMesh((2, 2, 2), mesh.AXES, abstract_device=h100)
+  as_in_training = (jax.sharding.AxisType.Auto,) * 3
+  return jax.sharding.AbstractMesh((2, 2, 2), mesh.AXES, as_in_training, abstract_device=h100)
 
 
 def cuda_kernels(function, *inputs):
