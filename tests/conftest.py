@@ -53,7 +53,7 @@ SLOWEST = (
 
 
 def pytest_xdist_auto_num_workers():
-  return min(os.cpu_count() + 1, 6)  # One more, since some tests wait. Each takes up to 4 GiB.
+  return min(os.cpu_count() + 1, 6)  # One more, since some tests wait. One has taken 5 GiB.
 
 
 def pytest_collection_modifyitems(items):

@@ -5,10 +5,7 @@ It is not part of `make test`, but of `make manual`. The tour needs no shrinking
 
 import contextlib
 import importlib.util
-import re
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +13,7 @@ import plmx
 from plmx.cli import common
 from plmx.config.flat import flatten
 from plmx.config.loading import experiment_name
-from tests import pages, stand_ins, support
+from tests import pages, stand_ins, support, tour
 
 SHORT = {"steps": 2, "batch_size": 4, "mesh.data": 1, "eval_every": 0, "data.seq_len": 64}
 SHORT |= {"data.buckets": 1, "data.eval_rows": 4, "data.window_overlap": 8}
@@ -82,12 +79,10 @@ def originals(real_data, tmp_path_factory):
 
 
 @pytest.fixture
-def folder(originals, bucket, monkeypatch):
-  """Outside /tmp, which a launch refuses. Any gs:// address leads to the emulator."""
-  with tempfile.TemporaryDirectory(prefix=".plmx-test-", dir=Path.home()) as name:
-    shutil.copytree(originals, name, symlinks=True, dirs_exist_ok=True)
-    monkeypatch.chdir(name)
-    yield Path(name)
+def folder(originals, bucket):
+  """Any gs:// address leads to the emulator."""
+  with support.working_in_a_copy_of(originals) as copy:
+    yield copy
 
 
 @contextlib.contextmanager
@@ -121,7 +116,7 @@ def test_the_commands_of_a_page_succeed(page, folder):
 
 def python_blocks():
   for page in pages.PAGES:
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
+    for block in tour.code_blocks(page, "python"):
       yield pytest.param(block, id=page.name)
 
 

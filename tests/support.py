@@ -1,13 +1,16 @@
 """What many tests share: oracles that may be absent, a toy corpus and small configs."""
 
+import contextlib
 import copy
 import functools
 import importlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +91,15 @@ def command(capsys, *arguments):
   status = (main.main if arguments[0].startswith("--") else cli.main)(arguments)
   out, err = capsys.readouterr()
   return status, [json.loads(line) for line in out.splitlines()], err
+
+
+@contextlib.contextmanager
+def working_in_a_copy_of(source, name="."):
+  """Makes a new folder the current one. It is outside /tmp, which a launch would refuse."""
+  with tempfile.TemporaryDirectory(prefix=".plmx-test-", dir=Path.home()) as folder:
+    shutil.copytree(source, Path(folder, name), symlinks=True, dirs_exist_ok=True)
+    with contextlib.chdir(folder):
+      yield Path(folder)
 
 
 def write_jsonl(path, records):

@@ -94,7 +94,7 @@ def test_the_shipped_mix_resumes_takes_promcse_on_top_and_exports(tmp_path):
 def test_methods_are_compared_at_one_budget_of_real_tokens(toy_corpus, tmp_path, capsys):
   data = support.write_jsonl(tmp_path / "colours.jsonl", finetuning_toys.records("classify", 60))
   small = {"model.num_layers": 1, "model.hidden_size": 16, "mesh.data": 1, "batch_size": 4}
-  small |= {"model.dropout": 0, "model.attention_dropout": 0}  # A third of the compiling.
+  small |= {"model.dropout": 0, "model.attention_dropout": 0}  # Quicker to compile.
   flags = [f"--config.{key}={value}" for key, value in small.items()]
   flags += ["--tokens=3000", f"--task=finetune:classify={data}", "--seeds=2", "--price=2"]
   flags += [

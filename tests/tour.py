@@ -17,8 +17,8 @@ TOUR = Path(__file__).parents[1] / "docs/tour.md"
 MADE = ["runs/nezha_tiny/report.html", "vectors.npy", "labels.jsonl", "exported/README.md"]
 
 
-def shell_blocks(page):
-  return re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+def code_blocks(page, language="sh"):
+  return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
 def bring_files(data, folder):
@@ -40,5 +40,5 @@ def bring_files(data, folder):
 if __name__ == "__main__":
   with tempfile.TemporaryDirectory() as folder:
     bring_files(Path(os.environ["PLMX_TEST_DATA"]), Path(folder))
-    subprocess.run(["bash", "-ev", "-c", "".join(shell_blocks(TOUR))], cwd=folder, check=True)
+    subprocess.run(["bash", "-ev", "-c", "".join(code_blocks(TOUR))], cwd=folder, check=True)
     assert all(Path(folder, name).stat().st_size for name in MADE)

@@ -1,7 +1,7 @@
 """Curves as a TensorBoard event file.
 
 TensorBoard's own writer brings a web server with it, and tensorboardX imports PyTorch wherever that
-is installed, as on Colab, which doubles the time that a run takes to start.
+is installed, as on Colab, which doubles the time of a run's imports.
 """
 
 import math

@@ -51,8 +51,9 @@ def _rewrite_as_tfrecord(folder):
 
   for path in list(folder.glob("*.array_record-*")):
     with open(path.with_name(path.name.replace("array_record", "tfrecord")), "wb") as file:
+      writer = RecordWriter(file)
       for payload in ArrayRecordReader(str(path)).read_all():
-        RecordWriter(file).write(payload)
+        writer.write(payload)
     path.unlink()
   info = json.loads((folder / "dataset_info.json").read_text())
   (folder / "dataset_info.json").write_text(json.dumps(info | {"fileFormat": "tfrecord"}))

@@ -1,6 +1,4 @@
-import pathlib
 import shutil
-import tempfile
 
 import pytest
 
@@ -10,15 +8,12 @@ AWKWARD = "a b'c\"$(touch pwned);`x`"
 
 
 @pytest.fixture
-def project(monkeypatch, toy_corpus):
-  """The current folder: a user's code and corpus, outside /tmp, which a launch would refuse."""
-  with tempfile.TemporaryDirectory(prefix=".plmx-test-", dir=pathlib.Path.home()) as name:
-    folder = pathlib.Path(name)
-    shutil.copytree(toy_corpus, folder / "corpus")
+def project(toy_corpus):
+  """The current folder: a user's code and corpus."""
+  with support.working_in_a_copy_of(toy_corpus, "corpus") as folder:
     (folder / "own_masks.py").write_text(
       "import yaml\nfrom plmx.data.masking.token import choose\n"
     )
-    monkeypatch.chdir(folder)
     yield folder
 
 
