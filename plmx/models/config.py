@@ -1,6 +1,7 @@
 """An encoder's frozen config, and what each value of `model.encoder` means."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,13 @@ from plmx.kernels.positions import Sinusoids
 from plmx.kernels.tuning import DEFAULT
 
 _USUAL_LENGTH = 512
+
+
+@functools.cache
+def _normal(std: float, is_truncated: bool) -> jax.nn.initializers.Initializer:
+  """Traced once for each shape, since Flax traces a parameter's initializer at every use."""
+  make = jax.nn.initializers.truncated_normal if is_truncated else jax.nn.initializers.normal
+  return jax.jit(make(std), static_argnames=("shape", "dtype"))
 
 
 class Positions(NamedTuple):
@@ -161,9 +169,7 @@ class EncoderConfig:
 
   @property
   def weight_init(self) -> jax.nn.initializers.Initializer:
-    initializers = jax.nn.initializers
-    normal = initializers.normal if self.has_two_streams else initializers.truncated_normal
-    return normal(self.init_std)
+    return _normal(self.init_std, is_truncated=not self.has_two_streams)
 
   @property
   def working_length(self) -> int:
