@@ -18,7 +18,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # that it no longer has, hence the version.
 _QUICK = (
   "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-  "--xla_cpu_parallel_codegen_split_count=1"
+  "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
 )
 _FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK}
 os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))

@@ -95,12 +95,14 @@ def test_methods_are_compared_at_one_budget_of_real_tokens(toy_corpus, tmp_path,
   data = support.write_jsonl(tmp_path / "colours.jsonl", finetuning_toys.records("classify", 60))
   small = {"model.num_layers": 1, "model.hidden_size": 16, "mesh.data": 1, "batch_size": 4}
   small |= {"model.dropout": 0, "model.attention_dropout": 0}  # Quicker to compile.
+  small |= {"microbatch_size": support.ONE_PASS}
   flags = [f"--config.{key}={value}" for key, value in small.items()]
   flags += ["--tokens=3000", f"--task=finetune:classify={data}", "--seeds=2", "--price=2"]
   flags += [
     "--then.steps=2",
     "--then.mesh.data=1",
     "--then.data.buckets=1",
+    f"--then.microbatch_size={support.ONE_PASS}",
     f"--workdir={tmp_path}",
   ]
   command = ["compare", "--config", "bert_tiny", "nezha_tiny", *flags]

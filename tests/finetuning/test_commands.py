@@ -143,6 +143,7 @@ def test_a_sweep_fine_tunes_each_experiment_that_it_pretrained(toy_corpus, tmp_p
   train = support.write_jsonl(tmp_path / "train.jsonl", toys.records("classify", 20))
   small = ["steps=2", "batch_size=4", "mesh.data=1", "data.seq_len=16"]
   small += ["model.dropout=0", "model.attention_dropout=0"]  # Quicker to compile.
+  small += [f"microbatch_size={support.ONE_PASS}"]
   sizes = ["model.num_layers=1", "model.hidden_size=8", "model.mlp_size=8"]
   flags = [
     *("sweep", "--config=bert_tiny", "--grid=config=bert_tiny,nezha_tiny", "--seeds=1"),

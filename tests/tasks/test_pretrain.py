@@ -70,7 +70,8 @@ def test_a_small_device_gets_a_smaller_micro_batch_or_an_error(toy_corpus, monke
 
 def test_real_text_is_learned_past_its_word_frequencies(tmp_path):
   settings = {"steps": 800, "eval_every": 0, "batch_size": 64, "optimizer.learning_rate": 0.01}
-  settings |= {"data.seq_len": 16, "data.pairs": "none", "model.dropout": 0}
+  settings |= {"data.seq_len": 16, "data.pairs": "none"}
+  settings |= {"model.dropout": 0, "model.attention_dropout": 0}
   settings |= {"model.num_layers": 1, "model.hidden_size": 32, "model.mlp_size": 64}
   settings |= {"model.init_std": 0.1}  # From smaller weights, attention starts to learn by luck.
   result = support.train_at_full_speed("nezha_tiny", tmp_path, settings)

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import plmx
-from plmx.train import cluster
+from plmx.train import cluster, report
 
 if __name__ == "__main__":
   address, number, runs = sys.argv[1:]
+  report.plotted = lambda _: ""  # Or the other process would wait for the charts of each run.
   cluster.join(address, 2, int(number))
   for views in pickle.loads(Path(runs).read_bytes()):
     try:
