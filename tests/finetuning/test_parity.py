@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import plmx
+from plmx.data.buckets import Epochs
 from plmx.data.task_files.records import Options
 from plmx.data.task_files.tables import table_of
+from plmx.data.wordpiece import SPECIAL_TOKENS
 from plmx.data_pipelines import vocabulary
 from plmx.inference.predict import Predictor
 from tests import support
@@ -30,6 +32,47 @@ def test_an_imported_tagger_finds_the_entities_that_transformers_finds():
   scores = [[e["score"] for found in side for e in found] for side in (ours, theirs)]
   np.testing.assert_allclose(*scores, atol=1e-4)
   assert len(scores[0]) > 7
+
+
+def test_a_tagger_trains_as_in_transformers_step_by_step(tmp_path):
+  """One first model and one order of rows. The tokens, loss, schedule and AdamW are each side's."""
+  torch, transformers = support.need("torch"), support.need("transformers")
+  folder, labels = tmp_path / "start", ["O", *(f"B-{colour}" for colour in toys.COLOURS)]
+  pieces = [*SPECIAL_TOKENS, "re", "##d", *toys.COLOURS[1:], "slow", "##ly", *toys.OTHERS[:5]]
+  sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+  sizes |= {"num_attention_heads": 2, "vocab_size": len(pieces), "initializer_range": 0.1}
+  rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+  torch.manual_seed(0)
+  theirs = transformers.BertForTokenClassification(
+    transformers.BertConfig(id2label=dict(enumerate(labels)), **sizes, **rates)
+  )
+  theirs.save_pretrained(folder)
+  (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
+  config = toys.config("tag", tmp_path, init_from=str(folder), epochs=2, log_every=1)
+  plmx.run(config, tmp_path / "run")
+
+  tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), []
+  for record in toys.records("tag", 150):
+    row = tokenizer(list(map(str, record["tokens"])), is_split_into_words=True)
+    firsts = {row.word_to_tokens(n).start: labels.index(t) for n, t in enumerate(record["tags"])}
+    rows.append({**row, "labels": [firsts.get(n, -100) for n in range(len(row["input_ids"]))]})
+  groups = [
+    {"params": [p for p in theirs.parameters() if p.ndim == rank], "weight_decay": decay}
+    for rank, decay in ((1, 0), (2, 0.01))
+  ]
+  optimizer = torch.optim.AdamW(groups, config.optimizer.learning_rate, eps=1e-6)
+  schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 20)
+  collate, losses = transformers.DataCollatorForTokenClassification(tokenizer), []
+  for batch in map(Epochs(np.ones(len(rows), int), 16, config.seed).batch, range(20)):
+    loss = theirs(**collate([rows[n] for n in batch.rows[batch.is_real]])).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+    optimizer.step()
+    schedule.step()
+    optimizer.zero_grad()
+    losses.append(loss.item())
+  np.testing.assert_allclose(support.history(tmp_path / "run", "loss"), losses, rtol=1e-4)
+  assert losses[-1] < losses[0] / 2
 
 
 @pytest.fixture(scope="module")

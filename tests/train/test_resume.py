@@ -57,6 +57,17 @@ def test_20_steps_equal_10_and_a_kill_and_10_bit_for_bit(toy_corpus, tmp_path):
   jax.tree.map(np.testing.assert_array_equal, weights(broken, 20), weights(whole, 20))
 
 
+def test_a_compiled_step_is_kept_for_the_next_process(tmp_path):
+  script = (
+    "import plmx; from tests.train import toy_tasks\n"
+    "plmx.run(toy_tasks.toy_config(toy_tasks.Line, steps=1), 'run')"
+  )
+  env = {"JAX_COMPILATION_CACHE_DIR": "", "PLMX_CACHE": str(tmp_path / "cache")}
+  done = support.python("-c", script, env=env, cwd=tmp_path)
+  assert done.returncode == 0, done.stderr
+  assert list(tmp_path.glob("cache/compiled/*train_step*"))
+
+
 def test_ctrl_c_saves_first(tmp_path):
   signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
