@@ -4,7 +4,6 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -106,9 +105,9 @@ class Kind(abc.ABC):
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     """Each row's sum."""
 
-  def weight(self, batch: Batch) -> Float[Array, "B"]:
-    """How many terms each of those sums has."""
-    return jnp.ones(len(batch["ids"]))
+  def weight(self, batch: Batch) -> Float[Array | np.ndarray, "B"]:
+    """How many terms each of those sums has. It is also asked on the host."""
+    return np.ones(len(batch["ids"]), np.float32)
 
   def reduce(self, outputs: Outputs, batch: Batch) -> Tree:
     """What `predict` needs of each row, in shapes that do not depend on the batch's length."""

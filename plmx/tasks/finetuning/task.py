@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from plmx.tasks.finetuning.splits import load_splits
 from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
+_SAMPLED_ROWS = 1024
 
 
 def rate_for(width: int) -> float:
@@ -80,6 +82,7 @@ class FineTuning(TextTask):
     self.buckets = choose_lengths(np.concatenate(lengths), data.buckets, data.seq_len)
     padded = padded_lengths(lengths[0], self.buckets)
     self._epochs = Epochs(padded, config.batch_size, config.seed)
+    self._row_weight = self._mean_weight() if len(set(padded)) > 1 else None
     self.train_rows, self.eval_rows = len(padded), len(self._dev.rows)
     self.largest_step = self._epochs.longest_step
     sequences = np.prod(self._train.rows.spans.starts.shape[1:-1])
@@ -106,6 +109,16 @@ class FineTuning(TextTask):
     examples = self.kind.prepare(self.config, examples, training)
     return Encoded(examples, with_entities(self.kind.encode(examples), self.knowledge, name))
 
+  def _mean_weight(self) -> float:
+    """What every row counts as in a step's mean, where a batch holds rows of like length.
+
+    By their own weights, a word in a batch of long rows would count for less than in a short one.
+    """
+    rows = self._train.rows
+    stride = math.ceil(len(rows) / _SAMPLED_ROWS)
+    sample = rows.batch(rows.by_length[stride // 2 :: stride], self.buckets[-1])
+    return float(self.kind.weight(sample).mean())
+
   @property
   def head(self) -> Head:
     return self.kind.head
@@ -118,7 +131,8 @@ class FineTuning(TextTask):
     return Parameters(new_params(self.module, key))
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
-    return {"loss": self.kind.weight(batch) * batch["is_real"]}
+    weight = batch["weight"] if "weight" in batch else self.kind.weight(batch)
+    return {"loss": weight * batch["is_real"]}
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
     outputs = self.kind.apply(
@@ -130,6 +144,8 @@ class FineTuning(TextTask):
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
     planned = self._epochs.batch(step)
     batch = self._train.rows.batch(planned.rows[rows], planned.length)
+    if self._row_weight:
+      batch["weight"] = np.full(len(rows), self._row_weight, np.float32)
     return batch | {"is_real": planned.is_real[rows], "keys": self.keys(step, rows)}
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
