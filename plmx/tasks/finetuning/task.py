@@ -131,7 +131,7 @@ class FineTuning(TextTask):
     return Parameters(new_params(self.module, key))
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
-    weight = batch["weight"] if "weight" in batch else self.kind.weight(batch)
+    weight = batch["mean_weight"] if "mean_weight" in batch else self.kind.weight(batch)
     return {"loss": weight * batch["is_real"]}
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
@@ -145,7 +145,7 @@ class FineTuning(TextTask):
     planned = self._epochs.batch(step)
     batch = self._train.rows.batch(planned.rows[rows], planned.length)
     if self._row_weight:
-      batch["weight"] = np.full(len(rows), self._row_weight, np.float32)
+      batch["mean_weight"] = np.full(len(rows), self._row_weight, np.float32)
     return batch | {"is_real": planned.is_real[rows], "keys": self.keys(step, rows)}
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
