@@ -9,7 +9,7 @@ demo test manual: export MALLOC_ARENA_MAX = 1
 demo test manual: export MALLOC_MMAP_MAX_ = 0
 demo test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 
-.PHONY: demo test manual lint docs oracles tpu
+.PHONY: demo test manual lint docs oracles tpu cuda
 
 demo: $(VENV)/.plmx
 	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
@@ -40,6 +40,9 @@ oracles: $(VENV)/.oracles
 # The TPU compiler, for the tests that compile without a TPU. It needs x86 Linux.
 tpu: $(VENV)/.tpu
 
+# The same for GPUs.
+cuda: $(VENV)/.cuda
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -47,6 +50,6 @@ $(VENV)/.plmx: setup.cfg | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.oracles $(VENV)/.tpu: $(VENV)/.%: setup.cfg | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracles $(VENV)/.tpu $(VENV)/.cuda: $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
 	touch $@

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import synthetic
+from plmx import files
 from plmx.cli import common
 from plmx.config.defaults import SIZES
 from plmx.config.flat import to_plain
@@ -25,17 +26,17 @@ class Case(NamedTuple):
   experiment: str
   size: str
   vocab_size: int  # That of the released model.
-  batches: tuple[int, ...]  # For a GPU of 80 GB.
+  batches: tuple[int, ...]  # For a GPU of 80 GB, with the likeliest best first.
   peer: str  # One of `benchmarks.peer.PEERS`, or a case of plmx's own.
   peer_batches: tuple[int, ...]
   flags: tuple[str, ...] = ()
 
 
 CASES = {
-  "nezha": Case("nezha_large", "large", 21128, (64, 96, 128), "masked_lm", (32, 48, 64)),
-  "bert": Case("bert_large", "large", 30522, (64, 128), "masked_lm", (64, 128)),
-  "linkbert": Case("linkbert_large", "large", 28996, (64, 128), "masked_lm", (64, 128)),
-  "xlnet": Case("xlnet_large", "large", 32000, (24, 48, 64), "permutation_lm", (8, 16, 24)),
+  "nezha": Case("nezha_large", "large", 21128, (96, 64, 128), "masked_lm", (48, 32, 64)),
+  "bert": Case("bert_large", "large", 30522, (128, 64), "masked_lm", (128, 64)),
+  "linkbert": Case("linkbert_large", "large", 28996, (128, 64), "masked_lm", (128, 64)),
+  "xlnet": Case("xlnet_large", "large", 32000, (48, 24, 64), "permutation_lm", (16, 8, 24)),
   "ernie": Case(
     "ernie_base",
     "base",
@@ -49,19 +50,21 @@ CASES = {
     "promcse_supervised", "base", 30522, (256,), "prompted", (256,), ("init_from=None",)
   ),
   "packed": Case(
-    "bert_large", "large", 30522, (128, 256), "masked_lm", (64, 128), ("data.pack=true",)
+    "bert_large", "large", 30522, (128, 256), "masked_lm", (128, 64), ("data.pack=true",)
   ),
 }
 _TINY_BATCH, _TINY_VOCABULARY = 32, 8000
 
 
-def _best(commands: list[list[str]], **environment: str) -> Result:
+def _best(commands: list[list[str]], one_size: bool, **environment: str) -> Result:
   """Each runs in a process of its own, and so has all of the device's memory. Some may not fit."""
   results = []
   for command in commands:
     env = os.environ | environment
     done = subprocess.run([sys.executable, "-m", *command], env=env, stdout=subprocess.PIPE)
     results += [] if done.returncode else [json.loads(done.stdout.splitlines()[-1])]
+    if results and one_size:
+      break
   if not results:
     raise SystemExit(f"{commands[0][0]} failed at every batch size; see above.")
   best = max(results, key=lambda result: result["sequences_per_second"])
@@ -92,12 +95,16 @@ def _flags(case: Case, arguments: argparse.Namespace, folder: Path) -> list[str]
 def _ours(case: Case, flags: list[str], arguments: argparse.Namespace) -> Result:
   bench = ["plmx", "bench", f"--steps={arguments.steps}", f"--config={case.experiment}", *flags]
   sizes = (_TINY_BATCH,) if arguments.tiny else case.batches
-  return _best([[*bench, f"--config.batch_size={size}"] for size in sizes])
+  return _best([[*bench, f"--config.batch_size={size}"] for size in sizes], arguments.one_size)
 
 
-def compare(case: Case, arguments: argparse.Namespace) -> Result:
+def compare(name: str, arguments: argparse.Namespace) -> Result:
+  case, kept = CASES[name], arguments.output and arguments.output / name
   with tempfile.TemporaryDirectory() as folder:
-    ours = _ours(case, flags := _flags(case, arguments, Path(folder)), arguments)
+    flags = _flags(case, arguments, Path(folder))
+    ours = _ours(case, [*flags, f"--profile={kept}"] if kept else flags, arguments)
+    if kept:  # At once, since the peer may fail.
+      files.write_json(kept / "plmx.json", ours)
     if case.peer in CASES:
       plain = [flag for flag in flags if "entity" not in flag]
       peer = _ours(CASES[case.peer]._replace(batches=case.peer_batches), plain, arguments)
@@ -109,7 +116,9 @@ def compare(case: Case, arguments: argparse.Namespace) -> Result:
       ]
       is_old = case.peer == "prompted" or config["model"]["encoder"] == "nezha"
       old = {"PYTHONPATH": os.environ.get("PLMX_TRANSFORMERS4", "")} if is_old else {}
-      peer = _best([["benchmarks.peer", json.dumps(job)] for job in jobs], **old)
+      peer = _best(
+        [["benchmarks.peer", json.dumps(job)] for job in jobs], arguments.one_size, **old
+      )
   # The peer's rows stand for the same examples, so this is the ratio of real tokens too.
   return {
     "ratio": ours["sequences_per_second"] / peer["sequences_per_second"],
@@ -124,9 +133,11 @@ def main() -> int:
   parser.add_argument("--tiny", action="store_true", help="two narrow layers, for a CPU")
   parser.add_argument("--steps", type=common.positive, default=20)
   parser.add_argument("--abstracts", help="a prepared corpus for the case `packed`")
+  parser.add_argument("--one_size", action="store_true", help="only the first batch size that fits")
+  parser.add_argument("--output", type=Path, help="a folder for a profile of each of plmx's steps")
   parser.set_defaults(
     config=None,  # So that --config.KEY=VALUE changes every case.
-    run=lambda given: ({"case": name, **compare(CASES[name], given)} for name in given.cases),
+    run=lambda given: ({"case": name, **compare(name, given)} for name in given.cases),
   )
   return common.execute(parser, None)
 

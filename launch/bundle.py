@@ -6,10 +6,12 @@ import hashlib
 import importlib
 import importlib.metadata
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from plmx.errors import Error
 
@@ -67,18 +69,47 @@ def installed() -> dict[str, str]:
   return {name: found[name].partition("+")[0] for name in sorted(filter(None, found))}
 
 
-def _requirements(own: list[bytes], jax_extra: str) -> list[str]:
+def _declared(extra: str) -> list[Requirement]:
+  """What plmx needs with that extra."""
   try:
-    declared = importlib.metadata.requires("plmx") or []
+    lines = importlib.metadata.requires("plmx") or []
   except importlib.metadata.PackageNotFoundError:
     raise Error("A launch pins plmx's dependencies, so install plmx first: pip install .") from None
+  needed = [
+    r for r in map(Requirement, lines) if not r.marker or r.marker.evaluate({"extra": extra})
+  ]
+  for requirement in needed:
+    requirement.marker = None
+  return needed
+
+
+def _requirements(own: list[bytes], extra: str) -> list[str]:
   homes = importlib.metadata.packages_distributions()
   theirs = {name for module in _imported(own) for name in homes.get(module, ())} - {"plmx"}
-  needed = [line for line in declared if not re.search(r"extra\s*==", line)]
-  return [*needed, f"jax[{jax_extra}]", *sorted(theirs)]
+  return [*map(str, _declared(extra)), *sorted(theirs)]
 
 
-def collect(experiment: str, jax_extra: str) -> Bundle:
+def _pins(extra: str) -> dict[str, str]:
+  """The versions installed here, but for those that the extra rules out and those tied to them."""
+  versions = installed()
+  names: dict[str, str] = {canonicalize_name(name): name for name in versions}
+  loose = {
+    name
+    for requirement in _declared(extra)
+    if (name := canonicalize_name(requirement.name)) in names
+    and not requirement.specifier.contains(versions[names[name]], prereleases=True)
+  }
+
+  def is_tied(name: str) -> bool:
+    needs = map(Requirement, importlib.metadata.requires(names[name]) or [])
+    is_part_of_jax = "jax" in loose and name.startswith(("jaxlib", "jax-cuda"))
+    return is_part_of_jax or any(canonicalize_name(need.name) in loose for need in needs)
+
+  tied = set(filter(is_tied, names)) if loose else set()
+  return {name: versions[name] for key, name in names.items() if key not in loose | tied}
+
+
+def collect(experiment: str, extra: str) -> Bundle:
   """The user's code is every Python file below the current folder, and the experiment's file."""
   from plmx.config.loading import locate
 
@@ -93,8 +124,8 @@ def collect(experiment: str, jax_extra: str) -> Bundle:
     own = {name: text for name, text in own.items() if "/" not in name}
   own[name := f"_experiment/{path.name}"] = path.read_bytes()
   files |= {f"{CODE}/{name}": text for name, text in own.items()}
-  files[REQUIREMENTS] = "\n".join([*_requirements(list(own.values()), jax_extra), ""]).encode()
-  files[PINS] = "".join(f"{name}=={number}\n" for name, number in installed().items()).encode()
+  files[REQUIREMENTS] = "\n".join([*_requirements(list(own.values()), extra), ""]).encode()
+  files[PINS] = "".join(f"{name}=={number}\n" for name, number in _pins(extra).items()).encode()
   return Bundle(files, f"{CODE}/{name}" + f":{variant}" * bool(variant))
 
 

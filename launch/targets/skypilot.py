@@ -52,7 +52,7 @@ def start(job: Job, arguments: argparse.Namespace) -> Order:
       "folder on one of the volumes in --task."
     )
   job.check(lambda place: is_below(place, volumes + mounts), has_our_files=False)
-  code, name = bundle.collect(job.experiment, "cuda12"), name_of(job.workdir)
+  code, name = bundle.collect(job.experiment, "cuda"), name_of(job.workdir)
   stage = files.cache_folder("launches") / f"{name}-{code.fingerprint}"
   flags = {
     "accelerators": arguments.accelerators,

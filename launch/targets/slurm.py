@@ -73,7 +73,7 @@ def start(job: Job, arguments: argparse.Namespace) -> Order:
       "a folder on the shared file system."
     )
   job.check(is_shared, has_our_files=True)
-  code, name = bundle.collect(job.experiment, "cuda12"), name_of(job.workdir)
+  code, name = bundle.collect(job.experiment, "cuda"), name_of(job.workdir)
   stage = _stage_root(job.workdir) / code.fingerprint
   script = _SCRIPT.format(
     path=shlex.quote(f"{stage}:{stage / bundle.CODE}"),

@@ -1,7 +1,8 @@
 """The signature of every attention form, the reference form and the portable XLA form."""
 
 import functools
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,28 @@ from plmx.kernels.positions import LearnedDistances, Sinusoids
 NEVER = np.float32(-1e30)
 
 
+class Biases(NamedTuple):
+  query: Float[Array, "H K"]
+  key: Float[Array, "H K"]
+  value: Float[Array, "H K"]
+
+
+def add_biases(vectors: Sequence[Float[Array, "B _ H K"]], biases: Biases | None) -> list[Array]:
+  """To the queries, keys and values."""
+  if biases is None:
+    return list(vectors)
+  # With the heads side by side, XLA leaves the sum to the product that made the vectors.
+  return [
+    (x.reshape(*x.shape[:2], -1) + bias.ravel().astype(x.dtype)).reshape(x.shape)
+    for x, bias in zip(vectors, biases, strict=True)
+  ]
+
+
 class Attention(Protocol):
   """A query sees the keys of its own segment. Segment 0 is padding, which sees and shows nothing.
 
-  A query with no key to see gives zeros.
+  A query with no key to see gives zeros. Some forms also take a `window`: a query then sees only
+  the keys that are at most so many positions from it, on either side.
   """
 
   def __call__(
@@ -45,15 +64,14 @@ def masked_softmax(
   return dropout(probabilities) if dropout else probabilities
 
 
-def segment_softmax(
-  scores: Float[Array, "B H Lq Lk"],
-  query_segments: Int[Array, "B Lq"],
-  key_segments: Int[Array, "B Lk"],
-  dropout: AttentionDropout | None,
-) -> Float[Array, "B H Lq Lk"]:
-  """`masked_softmax` over the keys of each query's segment."""
+def visible_keys(
+  query_segments: Int[Array, "B Lq"], key_segments: Int[Array, "B Lk"], window: int | None
+) -> Bool[Array, "B 1 Lq Lk"]:
   keys = key_segments[:, None, None, :]
-  return masked_softmax(scores, (query_segments[:, None, :, None] == keys) & (keys > 0), dropout)
+  visible = (query_segments[:, None, :, None] == keys) & (keys > 0)
+  if window is None:
+    return visible
+  return visible & (jnp.abs(_distances(*visible.shape[2:])) <= window)
 
 
 _scores = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -92,6 +110,8 @@ def reference_attention(
   key_segments: Int[Array, "B Lk"],
   relative: Sinusoids | LearnedDistances | None = None,
   dropout: AttentionDropout | None = None,
+  *,
+  window: int | None = None,
 ) -> Float[Array, "B Lq H K"]:
   """As in the papers: z_i = sum_j p_ij (v_j + a_ij), p_i = softmax(q_i . (k_j + a_ij) / √K)."""
   dtype, width = query.dtype, query.shape[-1]
@@ -99,7 +119,8 @@ def reference_attention(
   if relative is not None:
     for_keys, for_values = _pair_vectors(relative, query.shape[1], key.shape[1], width)
     scores += _scores("bihk,ijk->bhij", query, for_keys.astype(dtype))
-  weights = segment_softmax(scores * width**-0.5, query_segments, key_segments, dropout)
+  visible = visible_keys(query_segments, key_segments, window)
+  weights = masked_softmax(scores * width**-0.5, visible, dropout)
   mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
   if relative is not None:
     mixed += jnp.einsum("bhij,ijk->bihk", weights.astype(dtype), for_values.astype(dtype))
@@ -113,7 +134,7 @@ def _rotate(
   return (x * tables.cos[:, None] + swapped * (sign * tables.sin[:, None])).astype(x.dtype)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="window")
 def xla_attention(
   query: Float[Array, "B Lq H K"],
   key: Float[Array, "B Lk H K"],
@@ -122,10 +143,13 @@ def xla_attention(
   key_segments: Int[Array, "B Lk"],
   relative: Sinusoids | LearnedDistances | None = None,
   dropout: AttentionDropout | None = None,
+  *,
+  window: int | None = None,
 ) -> Float[Array, "B Lq H K"]:
   """Products and selects only: a rotation inside the band, two constant rows outside it."""
   if relative is None:
-    return reference_attention(query, key, value, query_segments, key_segments, None, dropout)
+    segments = query_segments, key_segments
+    return reference_attention(query, key, value, *segments, None, dropout, window=window)
   if isinstance(relative, LearnedDistances):
     raise TypeError("Learned relative positions have only the reference form.")
   dtype, (_, num_queries, _, width), num_keys = query.dtype, query.shape, key.shape[1]
@@ -140,7 +164,7 @@ def xla_attention(
   for side, edge in zip(sides, edges, strict=False):
     term = jnp.where(side, _scores("bihk,k->bhi", query, edge)[..., None], term)
   scores = (_scores("bihk,bjhk->bhij", query, key) + term) * width**-0.5
-  weights = segment_softmax(scores, query_segments, key_segments, dropout)
+  weights = masked_softmax(scores, visible_keys(query_segments, key_segments, window), dropout)
 
   mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
   for side, edge in zip(sides, edges, strict=False):

@@ -12,29 +12,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
-_GOLDEN = np.uint32(0x9E3779B1)
+GOLDEN = np.uint32(0x9E3779B1)
+MIXERS = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
 def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
   """MurmurHash3's finaliser: a bijection in which every input bit reaches every output bit."""
-  bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-  bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+  bits = (bits ^ (bits >> 16)) * MIXERS[0]
+  bits = (bits ^ (bits >> 13)) * MIXERS[1]
   return bits ^ (bits >> 16)
 
 
 def fold_in(keys: UInt32[Array, "..."], data: Int[ArrayLike, "..."]) -> UInt32[Array, "..."]:
   """New keys that are independent for each value of `data`; the two broadcast."""
-  return _mix(keys + _mix(jnp.asarray(data, jnp.uint32) + _GOLDEN))
+  return _mix(keys + _mix(jnp.asarray(data, jnp.uint32) + GOLDEN))
 
 
-def _threshold(rate: float) -> np.uint32:
+def threshold(rate: float) -> np.uint32:
   return np.uint32(int(rate * 2**32))
 
 
 def keep_features(
   keys: UInt32[Array, "..."], features: Int[Array, "D"], rate: float
 ) -> Bool[Array, "... D"]:
-  return fold_in(keys[..., None], features) >= _threshold(rate)
+  return fold_in(keys[..., None], features) >= threshold(rate)
 
 
 def dropout(
@@ -43,7 +44,8 @@ def dropout(
   """Zeroes features at `rate` and scales the rest up. Without keys, as in evaluation, a no-op."""
   if keys is None or rate == 0:
     return x
-  return jnp.where(keep_features(keys, jnp.arange(x.shape[-1]), rate), x / (1 - rate), 0)
+  keep = keep_features(keys, jnp.arange(x.shape[-1]), rate)
+  return (x.astype(jnp.float32) * keep / (1 - rate)).astype(x.dtype)
 
 
 def keep_pairs(
@@ -60,7 +62,7 @@ def keep_pairs(
 
 def keep_crossed(crossed: UInt32[Array, "..."], rate: float) -> Bool[Array, "..."]:
   """`keep_pairs`, from the XOR of the two sides."""
-  return crossed * _GOLDEN >= _threshold(rate)
+  return crossed * GOLDEN >= threshold(rate)
 
 
 @jax.tree_util.register_dataclass

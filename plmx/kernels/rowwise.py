@@ -10,18 +10,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, DTypeLike, Float, UInt32
 
 from plmx.kernels.dropout import dropout
 
 
 def layer_norm(
-  x: Float[Array, "... D"], scale: Float[Array, "D"], offset: Float[Array, "D"], epsilon: float
+  x: Float[Array, "... D"],
+  scale: Float[Array, "D"],
+  offset: Float[Array, "D"],
+  epsilon: float,
+  dtype: DTypeLike,
 ) -> Float[Array, "... D"]:
-  """In float32, whatever the type of `x`."""
+  """Computed in float32, whatever the type of `x`."""
   x = x.astype(jnp.float32)
   centred = x - x.mean(-1, keepdims=True)
-  return centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + epsilon) * scale + offset
+  unit = centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + epsilon)
+  return (unit * scale + offset).astype(dtype)
 
 
 @functools.partial(jax.checkpoint, static_argnums=(6, 7))
@@ -36,7 +41,7 @@ def add_and_norm(
   epsilon: float,
 ) -> Float[Array, "B L D"]:
   """LayerNorm(x + dropout(update + bias))."""
-  return layer_norm(x + dropout(update + bias, rate, keys), scale, offset, epsilon).astype(x.dtype)
+  return layer_norm(x + dropout(update + bias, rate, keys), scale, offset, epsilon, x.dtype)
 
 
 @functools.partial(jax.checkpoint, static_argnums=(2,))
@@ -54,3 +59,4 @@ class RowKernels(NamedTuple):
 
   add_and_norm: Callable = add_and_norm
   bias_and_gelu: Callable = bias_and_gelu
+  layer_norm: Callable = layer_norm

@@ -1,5 +1,6 @@
-"""The start-up check that lets a fused kernel run only where it has proved itself."""
+"""The start-up check, which takes the fastest kernel that proves itself right on the device."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,14 +12,25 @@ import numpy as np
 
 from plmx.errors import Error
 from plmx.kernels import mesh
-from plmx.kernels.attention import Attention
+from plmx.kernels.attention import Biases
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import Sinusoids
 from plmx.kernels.rowwise import RowKernels
+from plmx.kernels.tuning import DEFAULT, Tuning
 from plmx.kernels.two_stream import Marks, Relative, TwoStreamAttention
 
 # Relative error of whole arrays. Rounding to bfloat16 alone gives up to 6e-3 in each form.
 _TOLERANCE = 2e-2
+
+
+Trial = Callable[[Any], Callable[[], Any]]  # For a form, a compiled forward and backward pass.
+
+
+class Candidate(NamedTuple):
+  name: str
+  load: Callable[[], Any]
+  obstacle: str | None = None  # Why it is not even tried.
+  tuning: Tuning = DEFAULT
 
 
 class Verdict(NamedTuple):
@@ -26,6 +38,7 @@ class Verdict(NamedTuple):
   fast: bool
   reason: str
   seconds: float = math.inf
+  difference: float = math.inf
 
 
 def _compiled(function: Callable, *operands: Any) -> Callable[[], Any]:
@@ -36,30 +49,32 @@ def _compiled(function: Callable, *operands: Any) -> Callable[[], Any]:
 
 def attention_trial(
   shape: tuple[int, int, int, int], dtype: Any, relative: Sinusoids | None, rate: float
-) -> Callable[[Attention], Callable[[], Any]]:
-  """For a form, a compiled forward and backward pass on random, padded [B, L, H, K] input."""
+) -> Trial:
+  """On random, padded [B, L, H, K] input."""
   rows, length, heads, _ = shape
   rng = np.random.default_rng(0)
   arrays = [jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype)) for _ in range(4)]
   segments = (np.arange(length) < rng.integers(length // 2, length, (rows, 1)) + 1).astype(np.int32)
   keys = rng.integers(2**32, size=(rows, length), dtype=np.uint32)
+  biases = rng.standard_normal((3, *shape[2:]), np.float32) / 2
 
-  def compile_form(form: Attention) -> Callable[[], Any]:
-    def both_ways(arrays: list, segments: jax.Array, keys: jax.Array) -> tuple:
+  def compile_form(form: Callable) -> Callable[[], Any]:
+    def both_ways(arrays: list, biases: jax.Array, segments: jax.Array, keys: jax.Array) -> tuple:
       dropout = AttentionDropout.from_keys(keys, keys, heads, rate) if rate else None
-      out, pullback = jax.vjp(
-        lambda q, k, v: form(q, k, v, segments, segments, relative, dropout), *arrays[:3]
-      )
+
+      # The biases are one array, since the keys' own gradient is nothing but rounding.
+      def attend(biases: jax.Array, *vectors: jax.Array) -> jax.Array:
+        return form(*vectors, segments, segments, relative, dropout, biases=Biases(*biases))
+
+      out, pullback = jax.vjp(attend, biases, *arrays[:3])
       return out, *pullback(arrays[3])
 
-    return _compiled(both_ways, arrays, segments, keys)
+    return _compiled(both_ways, arrays, biases, segments, keys)
 
   return compile_form
 
 
-def two_stream_trial(
-  shape: tuple[int, int, int, int], dtype: Any, rate: float
-) -> Callable[[TwoStreamAttention], Callable[[], Any]]:
+def two_stream_trial(shape: tuple[int, int, int, int], dtype: Any, rate: float) -> Trial:
   """The same for XLNet's forms, with some memory and a few targets."""
   (rows, length, heads, width), rng = shape, np.random.default_rng(0)
   num_keys, targets = length + length // 2, rng.integers(length, size=(rows, length // 6))
@@ -88,7 +103,7 @@ def two_stream_trial(
 
 def row_trial(
   shape: tuple[int, int, int], dtype: Any, rate: float, epsilon: float, tanh_form: bool = False
-) -> Callable[[RowKernels], Callable[[], Any]]:
+) -> Trial:
   """The same for the row kernels, one after the other, on [B, L, D] input."""
   rng = np.random.default_rng(0)
   x, update, d_out = (rng.standard_normal(shape, np.float32).astype(dtype) for _ in range(3))
@@ -98,6 +113,7 @@ def row_trial(
   def compile_form(form: RowKernels) -> Callable[[], Any]:
     def both_ways(operands: tuple, keys: jax.Array, d_out: jax.Array) -> tuple:
       def both(x: jax.Array, update: jax.Array, *vectors: jax.Array) -> jax.Array:
+        x = form.layer_norm(x, *vectors[1:], epsilon, dtype)
         update = form.bias_and_gelu(update, vectors[0], tanh_form)
         return form.add_and_norm(x, update, *vectors, keys, rate, epsilon)
 
@@ -119,40 +135,57 @@ def best_seconds(call: Callable[[], Any], repeats: int = 5) -> float:
   return min(times)
 
 
-def judge(trial: Callable[[Any], Callable[[], Any]], fused: Any, portable: Any) -> Verdict:
-  """Whether `fused` compiles, agrees with `portable` in values and gradients, and is no slower."""
+def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:
+  ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+  return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-6))
+
+
+def judge(trial: Trial, load: Callable[[], Any], portable: Any) -> Verdict:
+  """Whether a kernel compiles, agrees with `portable` in values and gradients, and is no slower."""
   try:
-    run_fused = trial(fused)
-    got = jax.device_get(run_fused())
+    run_kernel = trial(load())
+    got = jax.device_get(run_kernel())
   except Exception as error:  # Back ends fail in many ways, and each is a reason to fall back.
     detail = str(error).strip().partition("\n")[0][:200]
     return Verdict(False, False, f"it does not run here ({type(error).__name__}: {detail})")
   run_portable = trial(portable)
-  for ours, theirs in zip(got, jax.device_get(run_portable()), strict=True):
-    ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
-    difference = np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-6)
-    if not difference <= _TOLERANCE:
-      return Verdict(False, False, f"it differs from the XLA form by {difference:.1e}")
-  fused_time, portable_time = best_seconds(run_fused), best_seconds(run_portable)
-  times = f"{fused_time * 1e3:.2f} ms against {portable_time * 1e3:.2f} ms"
-  return Verdict(
-    True, fused_time <= portable_time, f"it agrees with the XLA form and takes {times}", fused_time
-  )
+  pairs = zip(got, jax.device_get(run_portable()), strict=True)
+  difference = float(np.max([_difference(*pair) for pair in pairs]))
+  if not difference <= _TOLERANCE:
+    reason = f"it differs from the XLA form by {difference:.1e}"
+    return Verdict(False, False, reason, difference=difference)
+  seconds, portable_seconds = best_seconds(run_kernel), best_seconds(run_portable)
+  times = f"{seconds * 1e3:.2f} ms against {portable_seconds * 1e3:.2f} ms"
+  reason = f"it agrees with the XLA form and takes {times}"
+  return Verdict(True, seconds <= portable_seconds, reason, seconds, difference)
 
 
 def choose(
-  key: str, form: str, judge_fused: Callable[[], Verdict], platforms: Sequence[str] = ("gpu",)
-) -> tuple[str, str]:
-  """What the setting `key` becomes on this device if it is `auto` or `fused`, and why."""
-  if mesh.platform() not in platforms:
-    needed = " or ".join(platforms).upper().replace(" OR ", " or ")
-    slow = f"as set; without a {needed} it runs in an interpreter, which is slow"
-    return ("fused", slow) if form == "fused" else ("xla", f"the fused kernel needs a {needed}")
-  if mesh.platform() != jax.default_backend():
-    return "fused", "if it passes its check on the device"
-  verdict = judge_fused()
-  if form == "fused" and not verdict.correct:
-    raise Error(f"{key} is fused, but {verdict.reason}. Set {key}=auto.")
-  if form == "fused" or verdict.fast:
-    return "fused", verdict.reason
-  return "xla", f"the fused kernel was tried, but {verdict.reason}"
+  key: str,
+  form: str,
+  candidates: Sequence[Candidate],
+  portable: Any,
+  make_trial: Callable[[], Trial],
+) -> tuple[Candidate | None, str]:
+  """The fastest candidate that is right, and why. `form` is the value of the setting `key`.
+
+  If it is `auto`, None stands for the portable form. A kernel that was asked for need not be fast.
+  """
+  able = [candidate for candidate in candidates if not candidate.obstacle]
+  if able and mesh.platform() == "cpu":
+    return able[0], "as set; on a CPU it runs in an interpreter, which is slow"
+  if able and mesh.platform() != jax.default_backend():
+    return able[0], "if it passes its check on the device"
+  verdicts = {each: Verdict(False, False, each.obstacle) for each in candidates if each.obstacle}
+  if able:
+    trial = functools.cache(make_trial())
+    verdicts = {each: judge(trial, each.load, portable) for each in able} | verdicts
+  best = min(verdicts, key=lambda candidate: verdicts[candidate].seconds)
+  verdict = verdicts[best]
+  if form != "auto" and not verdict.correct:
+    raise Error(f"{key} is {form}, but {verdict.reason}. Set {key}=auto.")
+  if form == "auto" and not verdict.fast:
+    return None, f"not {best.name}, since {verdict.reason}"
+  failed = {each.name: verdicts[each].reason for each in able if not verdicts[each].correct}
+  others = [f"; not {name}, since {why}" for name, why in failed.items() if name != best.name]
+  return best, verdict.reason + "".join(others)

@@ -1,4 +1,4 @@
-"""How the fused GPU attention kernel is cut up and launched."""
+"""How a GPU attention kernel is cut up and launched."""
 
 import itertools
 from typing import NamedTuple
@@ -8,7 +8,7 @@ class Tuning(NamedTuple):
   tile: int = 64
   warps: int = 4
   stages: int = 2
-  backward: int = 2  # Loops over the tiles. With one, the queries' gradient adds up in any order.
+  backward: int = 2  # Loops of the Pallas kernel. With one, gradients add up in any order.
 
   @property
   def name(self) -> str:

@@ -24,7 +24,7 @@ def _forward(products: Array, bias: Array, targets: Array) -> tuple[Scores, tupl
   peak = logits.max(-1, keepdims=True)
   likeliest = jnp.where(logits == peak, words, len(bias)).min(-1)  # A CPU's argmax is slow.
   log_total = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
-  own = jnp.take_along_axis(products, targets[..., None], -1, mode="clip")[..., 0] + bias[targets]
+  own = jnp.where(targets[..., None] == words, logits, 0).sum(-1)  # In the same pass.
   return (log_total - own, likeliest), (products, bias, targets, log_total)
 
 

@@ -6,13 +6,14 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from plmx.kernels.mesh import shard_by_row
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import Encoder, Tokens
 from plmx.models.layers import Linear, Logits, Norm, gelu
 
 
 def pick(states: Float[Array, "B L D"], positions: Int[Array, "B P"]) -> Float[Array, "B P D"]:
-  return jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip")
+  return shard_by_row(jnp.take_along_axis(states, positions[..., None], axis=1, mode="clip"))
 
 
 def class_states(
@@ -31,7 +32,7 @@ class MaskedLMHead(nn.Module):
     cfg = self.config
     x = Norm(cfg, name="norm")(gelu(cfg, Linear(cfg, cfg.hidden_size, name="transform")(x)))
     bias = self.param("bias", nn.initializers.zeros, (cfg.vocab_size,))
-    return Logits(x @ words.astype(cfg.dtype).T, bias)
+    return Logits(shard_by_row(x @ words.astype(cfg.dtype).T), bias)
 
 
 class EntityHead(nn.Module):

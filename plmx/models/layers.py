@@ -7,7 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from plmx.kernels import mesh, rowwise
+from plmx.kernels import mesh
+from plmx.kernels.attention import Biases, add_biases
 from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import LearnedDistances, Sinusoids
 from plmx.models.attention_forms import attention_function
@@ -109,7 +110,7 @@ class Norm(nn.Module):
     scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
     offset = self.param("bias", nn.initializers.zeros, (x.shape[-1],))
     if update is None:
-      return rowwise.layer_norm(x, scale, offset, cfg.norm_epsilon).astype(cfg.dtype)
+      return row_kernels(cfg).layer_norm(x, scale, offset, cfg.norm_epsilon, cfg.dtype)
     add_and_norm = row_kernels(cfg).add_and_norm
     return add_and_norm(x, *update, scale, offset, keys, cfg.dropout, cfg.norm_epsilon)
 
@@ -128,12 +129,17 @@ class SelfAttention(nn.Module):
     prefix: Prefix | None = None,
   ) -> Float[Array, "B L D"]:
     cfg = self.config
-    query, key, value = (
-      Linear(cfg, cfg.hidden_size, name=name)(x).total().reshape(*x.shape[:2], cfg.num_heads, -1)
-      for name in ("query", "key", "value")
-    )
+    heads = cfg.num_heads, cfg.head_size
+    products = []
+    for name in Biases._fields:
+      # A copy costs nothing, and orders the sum of x's gradients so that each product adds its own.
+      source, x = x, jnp.copy(x)
+      products.append(Linear(cfg, cfg.hidden_size, name=name)(source))
+    query, key, value = (each.unbiased.reshape(*x.shape[:2], *heads) for each in products)
+    biases: Biases | None = Biases._make(each.bias.reshape(heads) for each in products)
     drop, key_segments, key_keys = None, segments, keys
     if prefix is not None:
+      (query, key, value), biases = add_biases((query, key, value), biases), None
       key, value = (
         jnp.concatenate([before.reshape(*before.shape[:2], *own.shape[2:]), own], axis=1)
         for before, own in ((prefix.key, key), (prefix.value, value))
@@ -146,7 +152,14 @@ class SelfAttention(nn.Module):
       drop = AttentionDropout.from_keys(by_query, by_key, cfg.num_heads, cfg.attention_dropout)
     # Padding reads the first segment, as in the released models. Nothing reads padding.
     mixed = attention_function(cfg)(
-      query, key, value, jnp.maximum(segments, 1), key_segments, self._relative(), drop
+      query,
+      key,
+      value,
+      jnp.maximum(segments, 1),
+      key_segments,
+      self._relative(),
+      drop,
+      biases=biases,
     )
     update = Linear(cfg, cfg.hidden_size, name="output")(mixed.reshape(x.shape))
     return Norm(cfg, name="norm")(x, update, derive(keys, Site.ATTENTION_OUTPUT))

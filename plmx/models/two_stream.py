@@ -221,4 +221,4 @@ class TiedOutput(nn.Module):
   @nn.compact
   def __call__(self, x: Float[Array, "B P D"], words: Float[Array, "V D"]) -> Logits:
     bias = self.param("bias", nn.initializers.zeros, (len(words),))
-    return Logits(x @ words.astype(self.config.dtype).T, bias)
+    return Logits(mesh.shard_by_row(x @ words.astype(self.config.dtype).T), bias)

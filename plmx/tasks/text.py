@@ -13,7 +13,7 @@ from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.interop import native
 from plmx.interop.transfer import transfer
-from plmx.models.attention_forms import attention_function, choose_attention, choose_tuning
+from plmx.models.attention_forms import attention_function, choose_attention
 from plmx.models.config import EncoderConfig
 from plmx.models.layer_loop import choose_layer_loop
 from plmx.models.layers import Entities, Tokens
@@ -100,9 +100,8 @@ class TextTask(Task):
 
   def choose_kernels(self) -> None:
     needs = self.config.data.seq_len, self.config.deterministic
-    self.config.model.attention_tuning = choose_tuning(self.encoder_config, *needs)
-    form, reason = choose_attention(self.encoder_config, *needs)
-    self.config.model.attention = form
+    form, tuning, reason = choose_attention(self.encoder_config, *needs)
+    self.config.model.attention, self.config.model.attention_tuning = form, tuning.name
     log.info(f"Attention: {to_plain(form)} ({reason}).")
     self.config.model.row_kernels, reason = choose_row_kernels(self.encoder_config)
     log.info(f"Row kernels: {self.config.model.row_kernels} ({reason}).")

@@ -4,6 +4,7 @@ XLA's own cost analysis counts a loop's body once, and both the layers and the p
 this reads the traced step for its products, and the compiled one for its traffic.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ class Traffic(NamedTuple):
   sent: float  # Bytes to other devices, if each collective runs as a ring.
 
 
-def product_flops(jaxpr: Any, devices: int) -> float:
+def product_flops(jaxpr: Any) -> float:
   """Of the matrix products on all devices, recomputed ones included."""
   total = 0.0
   for equation in jaxpr.eqns:
@@ -30,11 +31,16 @@ def product_flops(jaxpr: Any, devices: int) -> float:
     if name == "dot_general":
       summed = (equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
       total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+    elif name == "triton_kernel_call":
+      total += json.loads(params["serialized_metadata"])["flops"]
     elif params.get("cost_estimate"):
       total += params["cost_estimate"].flops
     else:
-      inner = (product_flops(value, devices) for value in params.values() if hasattr(value, "eqns"))
-      total += sum(inner) * {"scan": params.get("length"), "shard_map": devices}.get(name, 1)
+      repeats = params["length"] if name == "scan" else 1
+      if name == "shard_map":
+        axes = params.get("newly_manual_axes", params.get("manual_axes"))
+        repeats = math.prod(params["mesh"].shape[axis] for axis in axes)
+      total += repeats * sum(product_flops(x) for x in params.values() if hasattr(x, "eqns"))
   return total
 
 

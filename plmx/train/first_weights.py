@@ -32,6 +32,16 @@ def _only(traced: core.ClosedJaxpr, outputs: list[Any]) -> core.ClosedJaxpr:
   )
 
 
+def _first_that_fit(shapes: ByPath) -> set[str]:
+  """On one device together. A tensor that is too large by itself is left to be drawn in shards."""
+  room, paths = _MOST_BYTES_ON_ONE_DEVICE, set()
+  for path, shape in shapes.items():
+    if (size := shape.size * shape.dtype.itemsize) <= room:
+      room -= size
+      paths.add(path)
+  return paths
+
+
 class Recipe:
   """A task's `init`, traced once. What is `given` of a parameter takes the place of its draw."""
 
@@ -67,11 +77,14 @@ class Recipe:
     As one program, every tensor's generator is compiled apart, which takes a deep model minutes.
     One operation at a time, each shape compiles once.
     """
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes.values())
-    if len(self._shapes) < _MANY_TENSORS or size > _MOST_BYTES_ON_ONE_DEVICE:
+    if len(self._shapes) < _MANY_TENSORS:
       return given
-    drawn = self._draw(key, {path: self._shapes[path] for path in given})
-    return given | {path: np.asarray(array) for path, array in drawn.items()}
+    found, waiting = dict(given), {path: x for path, x in self._shapes.items() if path not in given}
+    while some := _first_that_fit(waiting):
+      others = {path: shape for path, shape in self._shapes.items() if path not in some}
+      found |= {path: np.asarray(array) for path, array in self._draw(key, others).items()}
+      waiting = {path: shape for path, shape in waiting.items() if path not in some}
+    return found
 
 
 def put(given: ByPath, shapes: Parameters) -> ByPath:

@@ -14,6 +14,7 @@ from plmx.kernels.selection import best_seconds
 
 # The makers' dense 16-bit TFLOP/s per JAX device. The first name found in `device_kind` counts.
 _PEAK_TERAFLOPS = {
+  "B200": 2250,
   "H100 PCIe": 756,
   "H100 NVL": 835,
   "H100": 989,

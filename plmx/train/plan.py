@@ -1,9 +1,7 @@
-"""`plmx plan`: compiles the real step for TPUs that are not here, and says what it would take."""
+"""`plmx plan`: compiles the real step for absent TPUs or GPUs, and says what it would take."""
 
 import copy
 import functools
-import importlib.util
-import os
 from typing import Any
 
 import jax
@@ -12,29 +10,12 @@ import numpy as np
 from plmx import log
 from plmx.config import topologies
 from plmx.config.flat import to_plain
-from plmx.errors import Error
 from plmx.kernels.mesh import AXES
-from plmx.train import costs, hardware, microbatch, sharding
+from plmx.train import absent_devices, costs, hardware, microbatch, sharding
 from plmx.train.program import Inputs, Program, TooLarge
 from plmx.train.trainer import make_task, settle_steps
 
 _GIB = 2**30
-
-
-def _absent_devices(topology: topologies.Topology, slices: int) -> list[Any]:
-  if importlib.util.find_spec("libtpu") is None:
-    raise Error("Planning needs the TPU compiler, for any x86 Linux: pip install 'jax[tpu]'")
-  # Otherwise libtpu asks a cloud's metadata server what machine this is.
-  os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
-  os.environ |= {"TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
-  os.environ["TPU_ACCELERATOR_TYPE"] = topology._replace(chips=4).cloud_name
-  os.environ.setdefault("TPU_LOG_DIR", "disabled")
-  os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is opened.
-  from jax.experimental.topologies import get_topology_desc
-
-  options: Any = {"chip_config_name": "megacore"} if topology.chip.per_name == 2 else {}
-  name = f"{topology.generation}:{topology.shape}"
-  return get_topology_desc(name, "tpu", num_slices=slices, **options).devices
 
 
 def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.Mesh) -> Inputs:
@@ -49,11 +30,21 @@ def _input_shapes(batch: Any, shared: Any, batch_size: int, mesh: jax.sharding.M
   )
 
 
-def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[str, Any]:
+def _kernels(lowered: jax.stages.Lowered) -> list[dict[str, Any]]:
+  if "@triton_kernel_call" not in lowered.as_text():
+    return []
+  from plmx.kernels.triton import machine_code
+
+  return [kernel._asdict() for kernel in machine_code.kernels_of(lowered)]
+
+
+def _figures(
+  program: Program, inputs: Inputs, chip: topologies.Chip | topologies.Gpu
+) -> dict[str, Any]:
   config, compiled = program.config, program.compiled_step(inputs)
   chips = program.mesh.size
   traffic = costs.traffic(compiled.as_text() or "", chips)
-  flops = costs.product_flops(program.traced_step(inputs).jaxpr, chips) / chips
+  flops = costs.product_flops(program.traced_step(inputs).jaxpr) / chips
   peak = hardware.peak_flops(program.mesh, config.model.dtype) / chips
   parts = {
     "computing": flops / peak,
@@ -73,6 +64,7 @@ def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[st
     "flops_per_chip": flops,
     "bytes_moved_per_chip": traffic.moved,
     "bytes_communicated_per_chip": traffic.sent,
+    "kernels": _kernels(program.lowered_step(inputs)),
     "estimate": {
       "basis": "An estimate from these counts and the chip's peak rates; nothing ran.",
       "limited_by": max(parts, key=parts.__getitem__),
@@ -84,8 +76,8 @@ def _figures(program: Program, inputs: Inputs, chip: topologies.Chip) -> dict[st
 
 def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
   """If the step fits on no mesh of pure data parallelism, and none was asked for, tries FSDP."""
-  topology = topologies.parse(name)
-  devices = _absent_devices(topology, slices)
+  topology = topologies.parse_slice_or_gpus(name)
+  devices = absent_devices.of(topology, slices)
   # The data is opened as if for one device, and the built-in sample does not shrink the batch.
   alone = copy.deepcopy(config)
   alone.mesh.update(data=1, fsdp=1, tensor=1)
@@ -115,7 +107,9 @@ def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
       "mesh": {axis: mesh.shape[axis] for axis in AXES},
       "batch_size": config.batch_size,
       "parameters": program.num_parameters,
+      "dtype": task.config.model.dtype,
       "attention": to_plain(task.config.model.get("attention")),
+      "row_kernels": task.config.model.get("row_kernels"),
       "memory_limit_gib": topology.chip.memory_gib,
     }
     try:

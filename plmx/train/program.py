@@ -24,7 +24,7 @@ from plmx.train import (
   precision,
   sharding,
 )
-from plmx.train.step import Passes, State, train_step
+from plmx.train.step import Passes, State, optimizer_of, train_step
 
 _PROBE_ROWS = 1024  # So many that the weights vanish beside the activations.
 
@@ -60,8 +60,7 @@ class Program:
     config, self._device = task.config, mesh.devices.flat[0]
     hardware.enable_compilation_cache()
     hosts.settle(config, self._choose_arithmetic)
-    self.schedule = optimizers.make_schedule(config.optimizer, config.steps)
-    self._optimizer = optimizers.make_optimizer(config.optimizer, self.schedule, task.layer_depth)
+    self.rates = optimizers.Rates.of(config.optimizer, config.steps)
     self._recipe = first_weights.Recipe(task.init)
     self.state_shapes, self.frozen_shapes = self._shapes()
     self.compile_seconds = 0.0
@@ -98,7 +97,8 @@ class Program:
   def _new_state(self, key: jax.Array, given: first_weights.ByPath) -> tuple[State, Tree]:
     params, frozen = self._recipe.parameters(key, given)
     guard = precision.Guard.start(self.config.model.dtype)
-    return State(params, self._optimizer.init(params), guard, self.task.init_carry()), frozen
+    optimizer = optimizer_of(self.task, self.rates, params)
+    return State(params, optimizer.init(params), guard, self.task.init_carry()), frozen
 
   def _shapes(self) -> tuple[State, Tree]:
     state, frozen = shapes = jax.eval_shape(self._new_state, jax.random.key(0), {})
@@ -118,12 +118,17 @@ class Program:
 
   def traced_step(self, inputs: Inputs) -> jax.stages.Traced:
     step = self._jit(
-      functools.partial(train_step, self.task, self._optimizer, self.passes),
+      functools.partial(train_step, self.task, self.passes),
       (shardings_of(self.state_shapes), sharding.replicated(self.mesh)),
       donate_argnums=0,
     )
+    rates = placed(self.rates, optimizers.Rates._make([sharding.replicated(self.mesh)] * 3))
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-      return step.trace(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared)
+      return step.trace(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared, rates)
+
+  def lowered_step(self, inputs: Inputs) -> jax.stages.Lowered:
+    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+      return self.traced_step(inputs).lower()
 
   def compiled_step(self, inputs: Inputs) -> jax.stages.Compiled:
     """The step for inputs of these shapes, compiled when they are first met."""
@@ -131,9 +136,7 @@ class Program:
     key = shapes, self.passes, self.config.model.remat
     if key not in self._compiled:
       start = time.perf_counter()
-      with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-        lowered = self.traced_step(inputs).lower()
-      self._compiled[key] = lowered.compile()
+      self._compiled[key] = self.lowered_step(inputs).compile()
       self.compile_seconds += time.perf_counter() - start
     return self._compiled[key]
 

@@ -1,17 +1,18 @@
 """One optimizer step and one evaluation pass, as pure functions."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
 from plmx.errors import Error
-from plmx.kernels.mesh import shard_by_row
+from plmx.kernels import mesh
 from plmx.tasks.base import Batch, Context, Output, Task, Tree
+from plmx.train.optimizers import Optimizer, Rates, make_schedule
 from plmx.train.precision import Guard
 
 Scalars = dict[str, Float[Array, ""]]
@@ -56,7 +57,7 @@ def _num_rows(batch: Batch) -> int:
 
 
 def _forward(task: Task, params: Tree, batch: Batch, context: Context) -> Output:
-  output = task.forward(params, jax.tree.map(shard_by_row, batch), context)
+  output = task.forward(params, jax.tree.map(mesh.shard_by_row, batch), context)
   for name, value in {**output.losses, **output.metrics}.items():
     if jnp.shape(value) != (_num_rows(batch),):
       raise Error(
@@ -68,6 +69,16 @@ def _forward(task: Task, params: Tree, batch: Batch, context: Context) -> Output
 
 def _ratio(total: Float[Array, ""], weight: Float[Array, ""]) -> Float[Array, ""]:
   return total / jnp.where(weight > 0, weight, 1)
+
+
+class _Shared(NamedTuple):
+  """What all passes of a step share."""
+
+  params: Tree
+  frozen: Tree
+  shared: Tree
+  weights: Scalars
+  scale: Array | float
 
 
 def gradients(
@@ -85,8 +96,9 @@ def gradients(
   pulls that gradient back through the model. Memory stays that of one micro-batch.
   """
   weights = {name: jnp.sum(w, dtype=jnp.float32) for name, w in task.weights(batch).items()}
+  step = _Shared(params, context.frozen, context.shared, weights, scale)
 
-  def means(sums: Mapping[str, Array]) -> Scalars:
+  def means(sums: Mapping[str, Array], weights: Scalars) -> Scalars:
     return {
       name: _ratio(
         jnp.sum(rows, dtype=jnp.float32), weights.get(name, jnp.float32(_num_rows(batch)))
@@ -94,55 +106,66 @@ def gradients(
       for name, rows in sums.items()
     }
 
-  def run(params: Tree, rows: Batch, carry: Tree) -> Output:
-    return _forward(task, params, rows, context._replace(carry=carry))
+  def run(step: _Shared, rows: Batch, carry: Tree) -> Output:
+    own = context._replace(frozen=step.frozen, shared=step.shared, carry=carry)
+    return _forward(task, step.params, rows, own)
 
   def couple(outputs: Tree) -> tuple[Array, Scalars]:
     losses = dict(task.couple(outputs))
     return scale * sum(losses.values(), jnp.float32(0)), losses
 
-  def objective(params: Tree, rows: Batch, carry: Tree, cached: Tree) -> tuple[Array, tuple]:
-    output = run(params, rows, carry)
-    losses = means(output.losses)
-    total = scale * sum(losses.values(), jnp.float32(0))
+  @functools.partial(jax.grad, has_aux=True)
+  def differentiate(
+    params: Tree, step: _Shared, rows: Batch, carry: Tree, cached: Tree
+  ) -> tuple[Array, tuple]:
+    output = run(step._replace(params=params), rows, carry)
+    losses = means(output.losses, step.weights)
+    total = step.scale * sum(losses.values(), jnp.float32(0))
     if passes.count == 1:
       coupled_total, coupled = couple(output.outputs)
       total, losses = total + coupled_total, losses | coupled
     elif cached is not None:
       pairs = zip(jax.tree.leaves(output.outputs), cached, strict=True)
       total += sum(jnp.vdot(x, gradient) for x, gradient in pairs if gradient is not None)
-    return total, ((losses, means(output.metrics)), output.carry)
+    return total, ((losses, means(output.metrics, step.weights)), output.carry)
 
-  differentiate = jax.grad(objective, has_aux=True)
+  @mesh.summed_over_replicas
+  def accumulate(step: _Shared, parts: tuple) -> tuple[tuple, Tree]:
+    def one_pass(total: Tree, part: tuple) -> tuple[Tree, tuple]:
+      grads, extras = differentiate(step.params, step, *part)
+      return jax.tree.map(jnp.add, total, grads), extras
+
+    zeros = jax.tree.map(jnp.zeros_like, step.params)
+    grads, (scalars, carry) = jax.lax.scan(one_pass, zeros, parts)
+    return (grads, *jax.tree.map(jnp.sum, scalars)), carry
+
   if passes.count == 1:
-    grads, ((losses, metrics), carry) = differentiate(params, batch, context.carry, None)
+    grads, ((losses, metrics), carry) = differentiate(params, step, batch, context.carry, None)
   else:
     inputs, cached = passes.split((batch, context.carry)), None
     coupled: Scalars = {}
     if type(task).couple is not Task.couple:
-      outputs = passes.join(jax.lax.map(lambda part: run(params, *part).outputs, inputs))
+      outputs = passes.join(jax.lax.map(lambda part: run(step, *part).outputs, inputs))
       d_outputs, coupled = jax.grad(couple, has_aux=True, allow_int=True)(outputs)
       cached = [None if d.dtype == jax.dtypes.float0 else d for d in jax.tree.leaves(d_outputs)]
-
-    def accumulate(total: Tree, part: tuple) -> tuple[Tree, tuple]:
-      grads, extras = differentiate(params, *part)
-      return jax.tree.map(jnp.add, total, grads), extras
-
-    zeros = jax.tree.map(jnp.zeros_like, params)
-    grads, (parts, carry) = jax.lax.scan(accumulate, zeros, (*inputs, passes.split(cached)))
-    losses, metrics = jax.tree.map(jnp.sum, parts)
+    (grads, losses, metrics), carry = accumulate(step, (*inputs, passes.split(cached)))
     losses, carry = losses | coupled, passes.join(carry)
   return grads, {"loss": sum(losses.values()), **losses, **metrics}, carry
 
 
+def optimizer_of(task: Task, rates: Rates, params: Tree) -> Optimizer:
+  settings = task.config.optimizer
+  return Optimizer(settings, make_schedule(settings.schedule, rates), params, task.layer_depth)
+
+
 def train_step(
   task: Task,
-  optimizer: optax.GradientTransformation,
   passes: Passes,
   state: State,
   frozen: Tree,
   batch: Batch,
   shared: Tree,
+  rates: Rates,
 ) -> tuple[State, Scalars]:
   """A step whose gradient is not finite changes nothing but the guard."""
   context, scale = Context(True, frozen, shared, state.carry), state.guard.scale
@@ -153,14 +176,14 @@ def train_step(
     metrics["loss_scale"] = scale
   else:
     grads, metrics, carry = gradients(task, passes, state.params, batch, context)
-  norm = optax.tree.norm(grads)
-  finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
-  updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-  new = State(optax.apply_updates(state.params, updates), optimizer_state, state.guard, carry)
-  new = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, state)
+  optimizer = optimizer_of(task, rates, state.params)
+  has_loss = jnp.isfinite(metrics["loss"])
+  params, moments, norm = optimizer.step(state.params, state.optimizer, grads, has_loss)
+  finite = has_loss & jnp.isfinite(norm)
+  carry = jax.tree.map(lambda new, old: jnp.where(finite, new, old), carry, state.carry)
   guard = state.guard.after(finite, dtype)
   counts = {"skipped_steps": guard.skipped, "skipped_in_a_row": guard.skipped_in_a_row}
-  return new._replace(guard=guard), {**metrics, "grad_norm": norm, **counts}
+  return State(params, moments, guard, carry), {**metrics, "grad_norm": norm, **counts}
 
 
 def eval_step(task: Task, params: Tree, frozen: Tree, batch: Batch, shared: Tree) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -18,7 +17,7 @@ from plmx.data.embeddings.benchmark import Plot
 from plmx.errors import Error
 from plmx.interop import native
 from plmx.tasks.base import Parameters, Task, Tree
-from plmx.train import first_weights, hardware, hosts, sharding
+from plmx.train import first_weights, hardware, hosts, optimizers, sharding
 from plmx.train.program import Inputs, Program, shardings_of
 from plmx.train.step import Scalars, State, eval_step
 
@@ -78,6 +77,7 @@ class Trainer(Program):
   def __init__(self, task: Task, mesh: Mesh, resumes: bool = False) -> None:
     super().__init__(task, mesh)
     self._rows = sharding.local_rows(self.config.batch_size, mesh)
+    self._rates = sharding.put_whole(self.rates, mesh)
     shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
     self._given = {} if resumes else first_weights.by_path(task.pretrained(shapes))
     self.plots: Sequence[Plot] = ()  # Of the latest evaluation.
@@ -107,7 +107,7 @@ class Trainer(Program):
 
   def step(self, state: State, frozen: Tree, inputs: Inputs) -> tuple[State, Scalars]:
     """Consumes `state`, whose buffers are reused."""
-    return self.compiled_step(inputs)(state, frozen, inputs.batch, inputs.shared)
+    return self.compiled_step(inputs)(state, frozen, inputs.batch, inputs.shared, self._rates)
 
   def evaluate(self, params: Tree, frozen: Tree) -> dict[str, float]:
     """The task's metrics, with every evaluation row counted exactly once."""
@@ -147,4 +147,4 @@ class Trainer(Program):
     return {f"{prefix}/{name}": value for name, value in scores.items()}
 
   def learning_rate(self, updates: int) -> float:
-    return float(self.schedule(jnp.asarray(updates)))
+    return float(optimizers.make_schedule(self.config.optimizer.schedule, self.rates)(updates))

@@ -2,7 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from plmx.kernels import mesh
+from plmx.config.topologies import GPUS
+from plmx.kernels import backends, mesh
+from plmx.kernels.tuning import TUNINGS
+from plmx.train import absent_devices
+from tests import support
 
 
 def four_devices():
@@ -12,20 +16,27 @@ def four_devices():
   return jax.sharding.Mesh(np.array(devices[:4]).reshape(1, 2, 2), mesh.AXES)
 
 
-def eight_h100s():
-  h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-  as_in_training = (jax.sharding.AxisType.Auto,) * 3
-  return jax.sharding.AbstractMesh((2, 2, 2), mesh.AXES, as_in_training, abstract_device=h100)
+def need_gpu_compiler():
+  for package in ("jax_cuda12_plugin", "jax_triton"):
+    support.need(package)
 
 
-def cuda_kernels(function, *inputs):
-  """The Triton calls in `function`, lowered for one H100 with 16-bit arrays."""
+def absent_gpus(name, shape=(1, 1, 1)):
+  need_gpu_compiler()
+  devices = absent_devices.gpus(GPUS[name], int(np.prod(shape)))
+  return jax.sharding.Mesh(np.reshape(devices, shape), mesh.AXES)
 
-  def shape(x):
-    is_wide = x.dtype == np.float32 and x.ndim > 2
-    return jax.ShapeDtypeStruct(x.shape, jax.numpy.bfloat16 if is_wide else x.dtype)
 
-  with jax.sharding.use_abstract_mesh(eight_h100s().update(axis_sizes=(1, 1, 1))):
-    traced = jax.jit(function).trace(*jax.tree.map(shape, inputs))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-  return [line for line in text.splitlines() if "custom_call" in line and "triton" in line]
+def lowered_for(gpus, function, *inputs):
+  whole = jax.NamedSharding(gpus, jax.P())
+  shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), inputs)
+  with jax.sharding.use_abstract_mesh(gpus.abstract_mesh):
+    return jax.jit(function).lower(*shapes)
+
+
+def load(name, positions=None, tuning="64-4-2-2"):
+  """A back end's function. `tpu` is the TPU's fused one."""
+  if name == "fused":
+    support.need("triton")
+  backend = backends.BACKENDS[0] if name == "tpu" else backends.for_positions(positions)[name]
+  return backend.load(TUNINGS[tuning])

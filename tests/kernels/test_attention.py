@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import math
 
@@ -5,15 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
 
-from plmx.kernels import mesh, positions, selection
-from plmx.kernels.attention import reference_attention, xla_attention
-from plmx.kernels.attention_fused import fused_attention
+from plmx.kernels import mesh, positions
+from plmx.kernels.attention import Biases, reference_attention, xla_attention
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.positions import LearnedDistances, Sinusoids
-from plmx.kernels.tuning import TUNINGS
-from tests.kernels.devices import cuda_kernels, eight_h100s, four_devices
+from tests.kernels.devices import absent_gpus, four_devices, load, lowered_for
 
 
 def operands(num_queries, num_keys, width, rate, rows=2, heads=2):
@@ -87,11 +85,10 @@ def test_reference_equals_a_literal_double_loop(relative):
   )
 
 
-tpu_attention = functools.partial(fused_attention, platform="tpu")
-FAST_FORMS = {"xla": xla_attention, "gpu": fused_attention, "tpu": tpu_attention}
+FAST_FORMS = ["xla", "fused", "pallas", "tpu"]
 
 
-@pytest.mark.parametrize("form", FAST_FORMS.values(), ids=FAST_FORMS)
+@pytest.mark.parametrize("form", FAST_FORMS)
 @pytest.mark.parametrize(
   "relative, num_queries, num_keys, width, rate",
   [
@@ -109,31 +106,73 @@ FAST_FORMS = {"xla": xla_attention, "gpu": fused_attention, "tpu": tpu_attention
 )
 def test_fast_forms_match_the_reference(form, relative, num_queries, num_keys, width, rate):
   inputs = operands(num_queries, num_keys, width, rate)
-  assert_forms_agree(form, reference_attention, relative, inputs)
+  assert_forms_agree(load(form), reference_attention, relative, inputs)
 
 
-@pytest.mark.parametrize("form", [reference_attention, *FAST_FORMS.values()])
+def test_a_window_shows_the_keys_that_are_near_on_either_side():
+  query, value = np.zeros((1, 7, 1, 7), np.float32), np.eye(7, dtype=np.float32)[None, :, None]
+  ones = np.ones((1, 7), np.int32)
+  seen = reference_attention(query, query, value, ones, ones, window=2)[0, :, 0] > 0
+  assert seen.tolist() == [[abs(i - j) <= 2 for j in range(7)] for i in range(7)]
+
+
+@pytest.mark.parametrize(
+  "form, relative, num_queries, num_keys, window, rate",
+  [
+    ("fused", None, 200, 200, 64, 0.1),
+    ("fused", None, 70, 70, 0, 0.0),
+    ("fused", Sinusoids(4), 70, 141, 20, 0.1),
+    ("fused", Sinusoids(64), 141, 70, 20, 0.1),
+    ("xla", Sinusoids(4), 70, 141, 20, 0.1),
+    ("cudnn", None, 33, 47, 5, 0.0),
+    ("cudnn", None, 33, 33, None, 0.0),
+  ],
+)
+def test_windows_match_the_reference(form, relative, num_queries, num_keys, window, rate):
+  forms = (functools.partial(f, window=window) for f in (load(form), reference_attention))
+  assert_forms_agree(*forms, relative, operands(num_queries, num_keys, 16, rate))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_fused_form_sums_the_gradients_of_the_biases(sharded):
+  arrays, cotangent, masks, dropout = jax.device_get(operands(70, 70, 24, 0.1))
+  biases = Biases(*np.random.default_rng(1).standard_normal((3, 2, 24), np.float32))
+
+  def gradients(form):
+    def total(biases):
+      return (form(*arrays, *masks, Sinusoids(4), dropout, biases=biases) * cotangent).sum()
+
+    return jax.jit(jax.grad(total))(biases)
+
+  want = gradients(load("reference"))
+  with jax.set_mesh(four_devices()) if sharded else contextlib.nullcontext():
+    np.testing.assert_allclose(gradients(load("fused")), want, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["reference", *FAST_FORMS])
 def test_a_row_of_padding_gives_zeros_both_ways(form):
   arrays, cotangent, masks, _ = operands(9, 9, 16, 0)
-  results = both_ways(form, Sinusoids(4), arrays, cotangent, [0 * m for m in masks], None)
+  results = both_ways(load(form), Sinusoids(4), arrays, cotangent, [0 * m for m in masks], None)
   assert not any(np.asarray(result).any() for result in results)
 
 
 @pytest.mark.parametrize(
-  "name, relative", [("32-2-3-1", Sinusoids(40)), ("128-8-2-2", Sinusoids(64)), ("64-4-2-1", None)]
+  "form, tuning, relative",
+  [
+    ("fused", "32-2-3-2", Sinusoids(40)),
+    ("fused", "128-8-2-2", Sinusoids(64)),
+    ("pallas", "32-2-3-1", Sinusoids(40)),
+    ("pallas", "128-8-2-2", None),
+  ],
 )
-def test_other_tunings_match_the_reference_and_lower_for_cuda(name, relative):
-  form, inputs = (
-    functools.partial(fused_attention, tuning=TUNINGS[name]),
-    operands(260, 270, 16, 0.1),
-  )
-  assert_forms_agree(form, reference_attention, relative, inputs)
-  assert len(cuda_kernels(functools.partial(both_ways, form, relative), *inputs)) == 3
+def test_other_tunings_match_the_reference(form, tuning, relative):
+  inputs = operands(260, 270, 16, 0.1, heads=1)
+  assert_forms_agree(load(form, tuning=tuning), reference_attention, relative, inputs)
 
 
 def test_the_tpu_kernel_with_wide_heads_and_large_tiles():
   assert_forms_agree(
-    tpu_attention, reference_attention, Sinusoids(64), operands(512, 512, 128, 0.1, 1)
+    load("tpu"), reference_attention, Sinusoids(64), operands(512, 512, 128, 0.1, 1)
   )
 
 
@@ -141,7 +180,7 @@ def test_the_tpu_kernel_with_wide_heads_and_large_tiles():
 @pytest.mark.parametrize("relative", [Sinusoids(64), None])
 def test_the_tpu_kernel_lowers_to_mosaic(chip, cores, relative):
   device = jax.sharding.AbstractDevice(chip, cores, "tpu")
-  form = functools.partial(tpu_attention, interpret=False)
+  form = load("tpu")
   arrays, cotangent, masks, dropout = operands(512, 512, 64, 0.1)
   arrays, cotangent = jax.tree.map(jnp.bfloat16, (arrays, cotangent))
   one_chip = jax.sharding.AbstractMesh((1, 1, 1), mesh.AXES, abstract_device=device)
@@ -151,13 +190,25 @@ def test_the_tpu_kernel_lowers_to_mosaic(chip, cores, relative):
   assert lowered.as_text().count("@tpu_custom_call") == 2
 
 
-def test_tiles_of_other_segments_and_of_padding_are_never_read():
+@pytest.mark.parametrize("form, relative", [("fused", None), ("pallas", Sinusoids(4))])
+def test_tiles_of_other_segments_and_of_padding_are_never_read(form, relative):
   (query, key, value), _, _, _ = operands(256, 256, 16, 0, rows=1)
   segments = np.repeat([[1, 2, 2, 0]], 64, axis=1)
-  want = reference_attention(query, key, value, segments, segments, Sinusoids(4))
+  want = reference_attention(query, key, value, segments, segments, relative)
   value[:, :64] = value[:, 192:] = np.nan  # A weight of 0 would not hide these.
-  got = fused_attention(query, key, value, segments, segments, Sinusoids(4))
+  got = load(form)(query, key, value, segments, segments, relative)
   np.testing.assert_allclose(got[:, 64:], want[:, 64:], atol=2e-5)
+
+
+def test_nezhas_sweeps_and_a_window_skip_tiles_too():
+  (query, key, value), _, _, _ = operands(256, 256, 16, 0, rows=1, heads=1)
+  poisoned, ones = value.copy(), np.ones((1, 256), np.int32)
+  poisoned[:, 192:] = np.nan
+  for segments, window in ((np.repeat([[1, 1, 1, 2]], 64, axis=1), None), (ones, 64)):
+    rest = segments, segments, Sinusoids(4)
+    want = reference_attention(query, key, value, *rest, window=window)
+    got = load("fused")(query, key, poisoned, *rest, window=window)
+    np.testing.assert_allclose(got[:, :128], want[:, :128], atol=2e-5)
 
 
 def test_xla_form_has_no_gather_and_no_pairwise_vectors():
@@ -171,64 +222,28 @@ def test_xla_form_has_no_gather_and_no_pairwise_vectors():
     assert mark not in portable
 
 
-def test_fused_form_per_shard_equals_the_unsharded_reference():
+@pytest.mark.parametrize("form", ["fused", "pallas"])
+def test_a_kernel_per_shard_equals_the_unsharded_reference(form):
   inputs = operands(70, 70, 16, 0.3, rows=4, heads=4)
   want = both_ways(reference_attention, Sinusoids(4), *inputs)
   with jax.set_mesh(four_devices()):
-    form = functools.partial(fused_attention, interpret=True)
-    got = jax.jit(functools.partial(both_ways, form, Sinusoids(4)))(*jax.device_get(inputs))
+    got = jax.jit(functools.partial(both_ways, load(form), Sinusoids(4)))(*jax.device_get(inputs))
   assert got[0].sharding.shard_shape(got[0].shape) == (2, 70, 2, 16)
   for ours, theirs in zip(got, want, strict=True):
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("relative", [Sinusoids(64), Sinusoids(4), Sinusoids(None), None])
-def test_fused_form_lowers_for_cuda_on_a_sharded_mesh(relative):
-  abstract = eight_h100s()
-
-  def shape(x):
-    dtype = jnp.bfloat16 if x.dtype == np.float32 else x.dtype
-    return jax.ShapeDtypeStruct(
-      x.shape, dtype, sharding=NamedSharding(abstract, PartitionSpec(mesh.ROWS))
-    )
+@pytest.mark.parametrize(
+  "form, relative, length", [("fused", None, 200), ("pallas", Sinusoids(64), 256)]
+)
+def test_a_kernel_lowers_for_one_shards_rows_and_heads(form, relative, length):
+  arrays, cotangent, masks, dropout = operands(200, 200, 64, 0.1, rows=8, heads=4)
+  narrow = jax.tree.map(jnp.bfloat16, (arrays, cotangent))
 
   def gradients(arrays, cotangent, masks, dropout):
-    form = functools.partial(fused_attention, interpret=False)
-    return jax.vjp(lambda *x: form(*x, *masks, relative, dropout), *arrays)[1](cotangent)
+    return jax.vjp(lambda *x: load(form)(*x, *masks, relative, dropout), *arrays)[1](cotangent)
 
-  inputs = jax.tree.map(shape, operands(200, 200, 64, 0.1, rows=8, heads=4))
-  with jax.sharding.use_abstract_mesh(abstract):
-    text = jax.jit(gradients).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+  text = lowered_for(absent_gpus("h100", (2, 2, 2)), gradients, *narrow, masks, dropout).as_text()
   calls = [line for line in text.splitlines() if "custom_call" in line and "triton" in line]
   assert len(calls) == 3
-  assert all("tensor<2x256x2x64xbf16>" in call for call in calls)  # One shard's rows and heads.
-
-
-@pytest.fixture(scope="module")
-def trial():
-  return selection.attention_trial((2, 40, 2, 16), np.float32, Sinusoids(4), 0.1)
-
-
-def test_start_up_check_refuses_a_kernel_that_does_not_compile(trial):
-  def broken(*_):
-    raise RuntimeError("no such instruction")
-
-  verdict = selection.judge(trial, broken, xla_attention)
-  assert not verdict.correct
-  assert "no such instruction" in verdict.reason
-
-
-def test_start_up_check_refuses_a_kernel_with_wrong_gradients(trial):
-  def wrong(query, key, *rest):
-    return xla_attention(query, jax.lax.stop_gradient(key), *rest)
-
-  verdict = selection.judge(trial, wrong, xla_attention)
-  assert not verdict.correct
-  assert "differs" in verdict.reason
-
-
-@pytest.mark.parametrize("times, fast", [([2.0, 1.0], False), ([1.0, 2.0], True)])
-def test_start_up_check_takes_a_correct_kernel_only_if_no_slower(trial, monkeypatch, times, fast):
-  clock = iter(times)
-  monkeypatch.setattr(selection, "best_seconds", lambda _: next(clock))
-  assert selection.judge(trial, fused_attention, xla_attention)[:2] == (True, fast)
+  assert all(f"tensor<2x{length}x2x64xbf16>" in call for call in calls)

@@ -1,15 +1,12 @@
 import functools
-import re
 
 import jax
 import numpy as np
 import pytest
 
-from plmx.kernels import selection
 from plmx.kernels.dropout import AttentionDropout
 from plmx.kernels.two_stream import Marks, Relative, reference_two_stream, xla_two_stream
-from plmx.kernels.two_stream_fused import fused_two_stream
-from tests.kernels.devices import cuda_kernels, four_devices
+from tests.kernels.devices import four_devices, load
 
 
 def operands(length, memory, num_targets, width, rate, tables=2):
@@ -45,25 +42,41 @@ def assert_matches_the_reference(got, inputs):
 @pytest.mark.parametrize("sizes", [(128, 64, 5, 16, 0.1), (70, 45, 3, 8, 0.2), (9, 0, 0, 8, 0, 1)])
 def test_the_fused_form_matches_the_reference(sizes):
   inputs = operands(*sizes)
-  got = jax.jit(functools.partial(both_ways, fused_two_stream))(*inputs)
+  got = jax.jit(functools.partial(both_ways, load("fused", "projected")))(*inputs)
   assert_matches_the_reference(got, inputs)
 
 
 def test_the_fused_form_per_shard_matches_the_reference():
   inputs = operands(20, 8, 2, 8, 0.3)
   with jax.set_mesh(four_devices()):
-    got = jax.jit(functools.partial(both_ways, fused_two_stream))(*inputs)
+    got = jax.jit(functools.partial(both_ways, load("fused", "projected")))(*inputs)
   assert_matches_the_reference(got, inputs)
 
 
-def test_the_fused_form_lowers_for_cuda_and_has_no_pairwise_array():
-  inputs = operands(512, 384, 85, 64, 0.1)
-  assert len(cuda_kernels(functools.partial(both_ways, fused_two_stream), *inputs)) == 3
-  for form, is_pairwise in ((fused_two_stream, False), (xla_two_stream, True)):
-    traced = str(jax.make_jaxpr(functools.partial(both_ways, form))(*inputs))
-    assert bool(re.search(r"512,(896|1408)\]", traced)) == is_pairwise
+def test_another_tuning_and_skipped_tiles_match_the_reference():
+  arrays, targets, marks, dropout, d_out = operands(100, 30, 40, 16, 0.1)
+  in_order = marks._replace(times=np.sort(marks.times))  # So that early tiles meet no late ones.
+  inputs = arrays, targets, in_order, dropout, d_out
+  got = jax.jit(functools.partial(both_ways, load("fused", "projected", "32-2-3-2")))(*inputs)
+  assert_matches_the_reference(got, inputs)
 
 
-def test_the_start_up_check_passes_it():
-  trial = selection.two_stream_trial((1, 12, 1, 8), np.float32, 0.1)
-  assert selection.judge(trial, fused_two_stream, xla_two_stream).correct
+def test_tiles_of_later_keys_are_never_read():
+  (query, key, value, relative), targets, marks, _, _ = operands(128, 0, 0, 8, 0)
+  marks = marks._replace(segments=np.ones_like(marks.segments), times=np.tile(range(128), (2, 1)))
+  want, poisoned = reference_two_stream(query, key, value, targets, marks, relative), value.copy()
+  poisoned[:, 64:] = np.nan
+  got = load("fused", "projected")(query, key, poisoned, targets, marks, relative)
+  np.testing.assert_allclose(got[:, :64], want[:, :64], atol=2e-5)
+
+
+def test_the_fused_form_keeps_no_pairwise_array_for_the_backward_pass():
+  arrays, targets, marks, dropout, _ = operands(512, 384, 85, 8, 0.1)
+
+  def largest_kept(form):
+    def attend(query, key, value, relative):
+      return form(query, key, value, targets, marks, relative, dropout)
+
+    return max(x.size for x in jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(attend, *arrays)[1])))
+
+  assert largest_kept(load("fused", "projected")) < 85 * 896 < largest_kept(xla_two_stream)

@@ -55,6 +55,20 @@ def test_a_dry_run_writes_nothing_and_its_script_quotes_everything(project, caps
   assert sorted(project.iterdir()) == before
 
 
+def test_a_gpu_launch_installs_the_kernels_and_frees_pins_that_they_rule_out(project, monkeypatch):
+  def pinned():
+    files = bundle.collect("glue:mrpc", "cuda").files
+    needed = files[bundle.REQUIREMENTS].decode().split()
+    assert {"jax[cuda12]<0.12", "jax-triton<0.5,>=0.3.1", "triton<3.10,>=3.7"} < set(needed)
+    return {line.partition("==")[0] for line in files[bundle.PINS].decode().split()}
+
+  here = bundle.installed()
+  monkeypatch.setattr(bundle, "installed", lambda: here | {"jax": "0.11.2"})
+  assert {"jax", "jaxlib", "flax", "numpy"} < pinned()
+  monkeypatch.setattr(bundle, "installed", lambda: here | {"jax": "0.12.2"})
+  assert {"jax", "jaxlib", "flax", "numpy"} & pinned() == {"numpy"}
+
+
 def test_the_bundle_runs_by_itself_and_pins_what_is_installed(project, tmp_path, capsys):
   code = bundle.collect("glue:mrpc", "tpu")
   for name, content in code.files.items():

@@ -17,6 +17,9 @@ def losses(corpus, steps=6, **changes):
   return [done.metrics["loss"] for done in run_steps(trainer, *trainer.init(), 0, steps)]
 
 
+FUSED = {"model__attention": "fused", "model__row_kernels": "fused"}
+
+
 @pytest.fixture(scope="module")
 def on_one_device(toy_corpus):
   return losses(toy_corpus)
@@ -28,12 +31,22 @@ def on_one_device(toy_corpus):
     {"mesh__data": 4},
     {"microbatch_size": 4},
     {"mesh__fsdp": 2, "mesh__tensor": 2, "microbatch_size": 4, "model__remat": "layers"},
-    {"mesh__data": 2, "model__attention": "fused", "model__row_kernels": "fused"},
+    {"mesh__data": 2, "microbatch_size": 2, **FUSED},
+    {"mesh__data": 2, "mesh__fsdp": 2, "microbatch_size": 1, **FUSED},
     {"model__attention": lambda *operands: reference_attention(*operands)},
   ],
-  ids=["four devices", "accumulated", "fsdp and tensor", "fused", "own attention"],
+  ids=[
+    "four devices",
+    "accumulated",
+    "fsdp and tensor",
+    "fused",
+    "fused with fsdp",
+    "own attention",
+  ],
 )
 def test_how_a_step_is_computed_does_not_change_the_losses(toy_corpus, on_one_device, changes):
+  if "model__row_kernels" in changes:
+    support.need("triton")
   np.testing.assert_allclose(losses(toy_corpus, **changes), on_one_device, rtol=0, atol=1e-4)
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -7,7 +9,7 @@ from jax.sharding import Mesh
 from plmx.config import defaults
 from plmx.kernels.mesh import AXES
 from plmx.train import sharding
-from plmx.train.optimizers import make_optimizer, make_schedule
+from plmx.train.optimizers import Optimizer, Rates, make_schedule
 from tests import support
 
 GRADIENTS = [np.array([1e-3, 2e-3], np.float32), np.array([-2e-3, 1e-3], np.float32)]
@@ -17,11 +19,22 @@ def settings(**changes):
   return support.changed(defaults.training("pretrain").optimizer, **changes)
 
 
+def make_optimizer(settings, schedule):
+  return functools.partial(Optimizer, settings, schedule)
+
+
 def descend(optimizer, params, gradients):
-  state, path = optimizer.init(params), []
+  """With one of ours, or of optax's."""
+
+  def optax_step(params, state, gradient):
+    updates, state = optimizer.update(gradient, state, params)
+    return optax.apply_updates(params, updates), state, None
+
+  is_ours = callable(optimizer)
+  optimizer = optimizer(params) if is_ours else optimizer
+  step, state, path = jax.jit(optimizer.step if is_ours else optax_step), optimizer.init(params), []
   for gradient in gradients:
-    updates, state = jax.jit(optimizer.update)(gradient, state, params)
-    params = optax.apply_updates(params, updates)
+    params, state, _ = step(params, state, gradient)
     path.append(params)
   return path
 
@@ -102,5 +115,48 @@ def test_the_older_optimizers_are_optaxs(name):
 
 @pytest.mark.parametrize("warmup", [{"warmup_steps": 20}, {"warmup_fraction": 0.2}])
 def test_the_schedule_is_continuous(warmup):
-  schedule = make_schedule(settings(learning_rate=1.0, **warmup), 100)
+  schedule = make_schedule("linear", Rates.of(settings(learning_rate=1.0, **warmup), 100))
   assert [schedule(t) for t in (0, 10, 20, 60, 100)] == pytest.approx([0, 0.5, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize("warmup", [0, 7, 50])
+def test_the_schedules_are_optaxs(warmup):
+  remaining, steps = max(30 - warmup, 1), np.arange(30)
+  falls = {
+    "linear": optax.linear_schedule(2, 0, remaining),
+    "cosine": optax.cosine_decay_schedule(2, remaining),
+    "constant": optax.constant_schedule(2),
+  }
+  for shape, fall in falls.items():
+    want = optax.join_schedules([optax.linear_schedule(0, 2, max(warmup, 1)), fall], [warmup])
+    assert_close(make_schedule(shape, Rates(2.0, warmup, 30))(steps), want(steps))
+
+
+@pytest.mark.parametrize("name", ["lamb", "lamb_nezha"])
+def test_stacked_tensors_move_as_each_would_alone(name):
+  def vectors(seed):
+    rng = np.random.default_rng(seed)
+    kinds = [(f"layer_{n}", kind) for n in range(27) for kind in ("bias", "table")]
+    return {
+      f"{layer}_{kind}": {kind: rng.normal(0, rng.random(), 5).astype("f4")}
+      for layer, kind in kinds
+    }
+
+  def depth_of(path):
+    return int(path[0] == "layer_3_bias")
+
+  own = settings(name=name, clip_norm=0.0, layer_decay=0.5, weight_decay=0.3)
+  optimizer = functools.partial(Optimizer, own, lambda _: 0.1, depth_of=depth_of)
+  together = descend(optimizer, vectors(0), [vectors(1), vectors(2)])[-1]
+  for key in ("layer_0_bias", "layer_3_bias", "layer_9_bias", "layer_9_table"):
+    first, *gradients = ({key: vectors(seed)[key]} for seed in range(3))
+    assert_close(together[key], descend(optimizer, first, gradients)[-1][key])
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "lamb_nezha", "momentum", "adagrad", "rmsprop"])
+def test_a_step_that_is_not_finite_leaves_no_trace(name):
+  optimizer, broken = make_optimizer(settings(name=name), lambda n: 0.1 + 0.1 * n), layers(1)
+  broken["down"]["bias"][3] = np.inf
+  got = descend(optimizer, layers(0), [broken, layers(1), broken, layers(2)])
+  want = descend(optimizer, layers(0), [layers(1), layers(2)])
+  jax.tree.map(np.testing.assert_array_equal, got, [layers(0), want[0], *want])

@@ -12,29 +12,30 @@ from jax.sharding import NamedSharding
 
 import plmx
 from plmx.config import topologies
-from plmx.train import costs, sharding
+from plmx.train import absent_devices, costs, sharding
 from plmx.train import plan as planning
 from tests import support
 from tests.kernels.devices import four_devices
 
 KERNELS = """
-import functools, jax, jax.numpy as jnp
+import jax, jax.numpy as jnp, numpy as np
 from plmx.config import topologies
-from plmx.kernels.attention_fused import fused_attention
+from plmx.kernels import mesh
 from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.pallas.tpu_attention import attend
 from plmx.kernels.positions import Sinusoids
-from plmx.train import plan
+from plmx.train import absent_devices
+from tests.kernels.devices import lowered_for
 
 for name, relative in (("v4-8", Sinusoids(64)), ("v5e-4", Sinusoids(64)), ("v5e-4", None)):
-  device = jax.sharding.SingleDeviceSharding(plan._absent_devices(topologies.parse(name), 1)[0])
+  chip = np.reshape(absent_devices.tpus(topologies.parse(name), 1)[:1], (1, 1, 1))
   def both_ways(x, keys):
-    form = functools.partial(fused_attention, platform="tpu", interpret=False)
     rest = keys, keys, relative, AttentionDropout.from_keys(keys, keys, 4, 0.1)
-    out, pullback = jax.vjp(lambda *arrays: form(*arrays, *rest), x, x, x)
+    out, pullback = jax.vjp(lambda *arrays: attend(*arrays, *rest), x, x, x)
     return pullback(out)
-  x = jax.ShapeDtypeStruct((2, 512, 4, 64), jnp.bfloat16, sharding=device)
-  keys = jax.ShapeDtypeStruct((2, 512), jnp.uint32, sharding=device)
-  print(jax.jit(both_ways).lower(x, keys).compile().as_text().count('"tpu_custom_call"'))
+  x, keys = np.zeros((2, 512, 4, 64), jnp.bfloat16), np.zeros((2, 512), np.uint32)
+  lowered = lowered_for(jax.sharding.Mesh(chip, mesh.AXES), both_ways, x, keys)
+  print(lowered.compile().as_text().count('"tpu_custom_call"'))
 """
 
 
@@ -69,23 +70,28 @@ def test_a_plan_for_two_slices_counts_the_real_step(toy_corpus):
   assert "nothing ran" in made["estimate"]["basis"]
 
 
-def test_without_the_compiler_a_plan_says_what_to_install(monkeypatch, capsys):
+@pytest.mark.parametrize("topology, way_out", [("v4-8", "'jax[tpu]'"), ("h100-8", "'.[cuda]'")])
+def test_without_the_compiler_a_plan_says_what_to_install(monkeypatch, capsys, topology, way_out):
   find = importlib.util.find_spec
   monkeypatch.setattr(
-    importlib.util, "find_spec", lambda name, *rest: None if name == "libtpu" else find(name, *rest)
+    importlib.util,
+    "find_spec",
+    lambda name, *rest: None if name.startswith(("libtpu", "jax_cuda")) else find(name, *rest),
   )
-  status, results, log = support.command(capsys, "plan", "--config=nezha_tiny", "--topology=v4-8")
-  assert status and not results and "'jax[tpu]'" in log
+  status, results, log = support.command(
+    capsys, "plan", "--config=nezha_tiny", f"--topology={topology}"
+  )
+  assert status and not results and way_out in log
 
 
 def test_a_plan_with_cpu_devices_for_chips(toy_corpus, monkeypatch):
-  monkeypatch.setattr(planning, "_absent_devices", lambda *_: list(four_devices().devices.flat))
+  monkeypatch.setattr(absent_devices, "of", lambda *_: list(four_devices().devices.flat))
   config = support.small_config(toy_corpus, batch_size=16, microbatch_size=2, mesh__data=-1)
   made = planning.plan(config, "v5e-4")
   assert made["fits"] and made["passes"] == 2 and made["mesh"]["data"] == made["chips"] == 4
   assert 0 < made["bytes_communicated_per_chip"] < made["bytes_moved_per_chip"]
-  # A ring sends three quarters of the float32 gradients twice.
-  assert made["bytes_communicated_per_chip"] >= 1.5 * 4 * made["parameters"]
+  # A ring sends three quarters of the float32 gradients twice, whatever the passes.
+  assert made["bytes_communicated_per_chip"] == pytest.approx(1.5 * 4 * made["parameters"], 0.01)
   assert made["estimate"]["step_seconds"][0] < made["estimate"]["step_seconds"][1]
 
 
@@ -116,7 +122,7 @@ def test_a_loop_counts_as_often_as_it_runs():
     return jax.lax.with_sharding_constraint(x @ matrix, NamedSharding(mesh, P())), None
 
   traced = jax.jit(lambda x, weights: jax.lax.scan(layer, x, weights)[0]).trace(x, weights)
-  assert costs.product_flops(traced.jaxpr, 4) == 5 * 2 * 32 * 64 * 64
+  assert costs.product_flops(traced.jaxpr) == 5 * 2 * 32 * 64 * 64
   assert costs.traffic(traced.lower().compile().as_text(), 4).sent == 5 * 32 * 64 * 4
   single = jax.jit(lambda x: x @ x.T).lower(np.ones((32, 64), np.float32)).compile()
   assert costs.traffic(single.as_text(), 1).moved == single.cost_analysis()["bytes accessed"]
@@ -146,3 +152,9 @@ def test_slices_have_the_clouds_shapes():
     "v5e-256": "16x16",
   }
   assert {name: topologies.parse(name).shape for name in shapes} == shapes
+
+
+@pytest.mark.parametrize("name", ["h100", "h100-0", "h100-12", "h200-8", "v5e-3"])
+def test_an_unknown_topology_is_refused_with_the_known_ones(name):
+  with pytest.raises(plmx.Error, match="v5e-64.*t4, l4, a100, h100, b200"):
+    topologies.parse_slice_or_gpus(name)

@@ -57,15 +57,23 @@ def test_20_steps_equal_10_and_a_kill_and_10_bit_for_bit(toy_corpus, tmp_path):
   jax.tree.map(np.testing.assert_array_equal, weights(broken, 20), weights(whole, 20))
 
 
-def test_a_compiled_step_is_kept_for_the_next_process(tmp_path):
-  script = (
-    "import plmx; from tests.train import toy_tasks\n"
-    "plmx.run(toy_tasks.toy_config(toy_tasks.Line, steps=1), 'run')"
-  )
+SWEEP = """
+import plmx, sys
+from tests import support
+corpus, rate, steps, seed = sys.argv[1:]
+changes = {"optimizer.learning_rate": float(rate), "steps": int(steps), "seed": int(seed)}
+plmx.run(support.small_config(corpus, **changes), f"run{seed}")
+"""
+
+
+def test_another_rate_length_and_seed_find_the_step_in_the_cache(toy_corpus, tmp_path):
   env = {"JAX_COMPILATION_CACHE_DIR": "", "PLMX_CACHE": str(tmp_path / "cache")}
-  done = support.python("-c", script, env=env, cwd=tmp_path)
-  assert done.returncode == 0, done.stderr
-  assert list(tmp_path.glob("cache/compiled/*train_step*"))
+  for settings in ((0.01, 2, 0), (0.03, 3, 1)):
+    done = support.python("-c", SWEEP, toy_corpus, *settings, env=env, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("cache/compiled/*train_step*-cache"))) == 1
+  rates = [support.history(tmp_path / run, "learning_rate") for run in ("run0", "run1")]
+  assert rates == [pytest.approx([0.01, 0.005]), pytest.approx([0.03, 0.02, 0.01])]
 
 
 def test_ctrl_c_saves_first(tmp_path):

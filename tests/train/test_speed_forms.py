@@ -80,7 +80,8 @@ def test_scanned_and_once_traced_layers_give_the_gradients_of_plain_flax(kind, t
       np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
-def test_weights_drawn_one_by_one_are_those_of_one_program(toy_corpus):
+def test_weights_drawn_one_by_one_are_those_of_one_program(toy_corpus, monkeypatch):
+  monkeypatch.setattr(first_weights, "_MOST_BYTES_ON_ONE_DEVICE", 97_000)  # So, in two rounds.
   task, key = (
     make_task(support.small_config(toy_corpus, model__dtype="float32"))[0],
     jax.random.key(3),
@@ -93,6 +94,8 @@ def test_weights_drawn_one_by_one_are_those_of_one_program(toy_corpus):
 
 
 def test_the_fused_forms_memory_is_linear_in_the_length(toy_corpus):
+  support.need("triton")
+
   def kept(length, form):
     settings = {"data.seq_len": length, "model.attention": form, "model.remat": "none"}
     program = Program(*make_task(support.small_config(toy_corpus, **settings)))

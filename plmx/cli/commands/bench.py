@@ -1,6 +1,7 @@
 """Time an experiment's real training step."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from plmx.cli import common
@@ -11,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
     "--steps", type=common.positive, default=10, metavar="N", help="steps to time (default: 10)"
   )
+  parser.add_argument(
+    "--profile", type=Path, metavar="DIR", help="also trace two steps, and keep the trace there"
+  )
   common.add_cluster_arguments(parser)
 
 
@@ -19,4 +23,4 @@ def run(arguments: argparse.Namespace) -> Any:
 
   config = common.load_config(arguments)
   common.join_cluster(arguments)
-  return bench(config, arguments.steps)
+  return bench(config, arguments.steps, arguments.profile)

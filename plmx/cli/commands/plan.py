@@ -1,4 +1,4 @@
-"""Compile an experiment's step for TPUs that are not here, and say what it would take."""
+"""Compile an experiment's step for devices that are not here, and say what it would take."""
 
 import argparse
 import os
@@ -9,14 +9,14 @@ from plmx.cli import common
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   common.add_config_arguments(parser)
-  parser.add_argument("--topology", required=True, help="a slice, such as v5e-64 or v4-128")
+  parser.add_argument("--topology", required=True, help="such as v5e-64, v4-128 or h100-8")
   parser.add_argument(
-    "--slices", type=common.positive, default=1, metavar="N", help="how many of them (default: 1)"
+    "--slices", type=common.positive, default=1, metavar="N", help="how many slices (default: 1)"
   )
 
 
 def run(arguments: argparse.Namespace) -> Any:
-  os.environ["JAX_PLATFORMS"] = "cpu"  # With libtpu installed, JAX would look for a TPU to open.
+  os.environ["JAX_PLATFORMS"] = "cpu"  # Or JAX would look for an accelerator to open.
   from plmx.train.plan import plan
 
   return plan(common.load_config(arguments), arguments.topology, arguments.slices)

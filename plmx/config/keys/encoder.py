@@ -47,14 +47,14 @@ SETTINGS = {
   "model.attention": Setting(
     object,
     "auto",
-    "`auto`, `fused`, `xla`, `reference`, or your own function.",
+    "`auto`, `fused`, `pallas`, `cudnn`, `xla`, `reference`, or your own function.",
     may_change=True,
     is_code=True,
   ),
   "model.attention_tuning": Setting(
     str,
     "64-4-2-2",
-    "The fused GPU kernel's tile, warps, stages and backward loops. `search` times a dozen.",
+    "A GPU kernel's tile, warps, stages and, for `pallas`, backward loops. `search` times each.",
     may_change=True,
   ),
   "model.row_kernels": Setting(

@@ -1,4 +1,7 @@
-"""Fused GPU attention: pads to whole tiles, and launches `attention_tiles.py`."""
+"""BERT's and NEZHA's GPU attention in Pallas: pads to whole tiles, and launches `gpu_tiles.py`.
+
+It stays until a GPU shows `triton/attention.py` to be faster.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,24 +11,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Float, Int
 
-from plmx.kernels import attention_tiles, positions, triton
-from plmx.kernels.attention_tiles import Plan, Projections, Tokens
+from plmx.kernels import mesh, positions
 from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.pallas import gpu_launch, gpu_tiles
+from plmx.kernels.pallas.gpu_launch import Blocked, View, like
+from plmx.kernels.pallas.gpu_tiles import Plan, Projections, Tokens
 from plmx.kernels.positions import RotationTables, Sinusoids
-from plmx.kernels.triton import Blocked, View, like
+from plmx.kernels.reach import reach, segment_ranges, tiles_that_meet
 from plmx.kernels.tuning import Tuning
 
 
 class _View(View):
   def tokens(self, tokens: Tokens) -> Tokens:
-    reach = None
+    own = None
     if self._tile:
-      reach = Blocked(
+      own = Blocked(
         tokens.reach, pl.BlockSpec((None, None, 2), lambda tile, _, row: (row, tile, 0))
       )
-    return Tokens(self.marks(tokens.segments), self.numbers(tokens.dropout_bits), reach)
+    return Tokens(self.marks(tokens.segments), self.numbers(tokens.dropout_bits), own)
 
   def projections(self, both: Sequence[Projections]) -> list[Projections]:
     return [Projections(self.vectors(p.rotated), [self.numbers(e) for e in p.edges]) for p in both]
@@ -43,7 +48,7 @@ def _launch(
   body: Callable, plan: Plan, tiled: Array, inputs: list, outputs: list, sums: Sequence = ()
 ) -> Any:
   rows, length, heads, _ = tiled.shape
-  return triton.launch(
+  return gpu_launch.launch(
     functools.partial(body, plan),
     inputs,
     outputs,
@@ -61,7 +66,7 @@ def _forward(
 ) -> tuple[Array, tuple]:
   own, (rows, length, heads, _) = _View(plan.tile), query.shape
   out, log_total = _launch(
-    attention_tiles.forward,
+    gpu_tiles.forward,
     plan,
     query,
     [
@@ -83,7 +88,7 @@ def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
   is_single = plan.tuning.backward == 1
   wanted = [] if tables is None else [Projections(vectors, [numbers, numbers])] * 2
   d_query, baseline, projections = _launch(
-    attention_tiles.query_gradient,
+    gpu_tiles.query_gradient,
     plan,
     query,
     [
@@ -95,7 +100,7 @@ def _backward(plan: Plan, saved: tuple, d_out: Array) -> tuple:
     [None if is_single else own.vectors(vectors), own.numbers(numbers), own.projections(wanted)],
   )
   d_key, d_value, *sums = _launch(
-    attention_tiles.key_gradient,
+    gpu_tiles.key_gradient,
     plan,
     key,
     [
@@ -118,22 +123,7 @@ def _attend_tiles(plan: Plan, *operands: Any) -> Array:
 _attend_tiles.defvjp(_forward, _backward)
 
 
-def _tiles_that_meet(
-  queries: Int[Array, "B Lq"], keys: Int[Array, "B Lk"], tile: int
-) -> Bool[Array, "B Q K"]:
-  """Those whose ranges of segments overlap. The kernels skip the rest, and so all padding."""
-  tiles = [x.reshape(len(x), -1, tile) for x in (queries, keys)]
-  lows = [x.min(-1, where=x > 0, initial=np.iinfo(np.int32).max) for x in tiles]
-  highs = [x.max(-1) for x in tiles]
-  return (lows[0][..., None] <= highs[1][:, None]) & (lows[1][:, None] <= highs[0][..., None])
-
-
-def _reach(meet: Bool[Array, "B N M"]) -> Int[Array, "B N 2"]:
-  stops = jnp.where(meet, jnp.arange(1, meet.shape[-1] + 1), 0).max(-1)
-  return jnp.stack([meet.argmax(-1), stops], axis=-1)
-
-
-def attend(
+def _on_device(
   query: Array,
   key: Array,
   value: Array,
@@ -145,7 +135,6 @@ def attend(
   tuning: Tuning,
   interpret: bool,
 ) -> Array:
-  """For one device's rows and heads."""
   (_, num_queries, _, width), num_keys = query.shape, key.shape[1]
   tile = tuning.tile
   # Padding goes in front, so that the last query and the last key still line up.
@@ -172,15 +161,35 @@ def attend(
   # The two sides' padding gets different ids, so that one comparison decides who sees whom.
   queries = tokens(query_segments, dropout.query_bits if dropout else None, extra_queries, -1)
   keys = tokens(key_segments, dropout.key_bits if dropout else None, extra_keys, 0)
-  meet = _tiles_that_meet(queries.segments, keys.segments, tile)
+  meet = tiles_that_meet(*(segment_ranges(side.segments, tile) for side in (queries, keys)))
   shift = key_tiles - query_tiles
   out = _attend_tiles(
     Plan(query_tiles, key_tiles, shift, width**-0.5, rate, relative, tuning, interpret),
     vectors(query, extra_queries),
     vectors(key, extra_keys),
     vectors(value, extra_keys),
-    queries._replace(reach=_reach(meet)),
-    keys._replace(reach=_reach(meet.swapaxes(1, 2))),
+    queries._replace(reach=reach(meet)),
+    keys._replace(reach=reach(meet.swapaxes(1, 2))),
     tables,
   )
   return out[:, extra_queries:, :, :width]
+
+
+@functools.partial(jax.jit, static_argnames="tuning")
+def attend(
+  query: Float[Array, "B Lq H K"],
+  key: Float[Array, "B Lk H K"],
+  value: Float[Array, "B Lk H K"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  relative: Sinusoids | None = None,
+  dropout: AttentionDropout | None = None,
+  *,
+  tuning: Tuning,
+) -> Float[Array, "B Lq H K"]:
+  """Without a GPU it runs in Pallas's interpreter."""
+  on_device = functools.partial(
+    _on_device, relative=relative, tuning=tuning, interpret=mesh.platform() != "gpu"
+  )
+  run = mesh.per_device(on_device, ("BLH", "BLH", "BLH", "B", "B", "BH"), "BLH")
+  return run(query, key, value, query_segments, key_segments, dropout)

@@ -19,8 +19,8 @@ from jaxtyping import Array, Bool, Float
 
 from plmx.kernels.attention import NEVER
 from plmx.kernels.dropout import keep_pairs
+from plmx.kernels.pallas.gpu_launch import Ref, atomic_add, dot, dot_rows
 from plmx.kernels.positions import Sinusoids
-from plmx.kernels.triton import Ref, atomic_add, dot, dot_rows
 from plmx.kernels.tuning import Tuning
 
 LEFT, RIGHT = 0, 1

@@ -17,13 +17,13 @@ Ref = Any  # A Pallas reference to one program's block of an operand.
 
 
 def _back_end() -> Any:
-  """Imported only to trace a kernel, so that without it `auto` and the TPU kernel still work."""
+  """Imported only to trace a kernel, so that without it `auto` still works."""
   try:
     return importlib.import_module("jax.experimental.pallas.triton")
   except ImportError:
     raise Error(
-      f"JAX {jax.__version__} has no Triton back end, which the GPU kernels need: pip install "
-      "'jax[cuda12]<0.12'"
+      f"JAX {jax.__version__} has no Triton back end, which this kernel needs. In plmx's folder: "
+      "pip install '.[cuda]'"
     ) from None
 
 
@@ -68,9 +68,6 @@ class View:
     return self._blocked(array, "bl")
 
 
-WHOLE = View(None)
-
-
 def dot(a: Float[Array, "M N"], b: Float[Array, "N K"]) -> Float[Array, "M K"]:
   return jnp.dot(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
@@ -81,12 +78,6 @@ def dot_rows(a: Float[Array, "M K"], b: Float[Array, "N K"]) -> Float[Array, "M 
 
 def atomic_add(ref: Ref, rows: Any, values: Float[Array, "T K"]) -> None:
   _back_end().atomic_add(ref, (rows, slice(None)), values)
-
-
-def barrier(interpret: bool) -> None:
-  """After it, each of a program's threads sees what the others have written."""
-  if not interpret:
-    _back_end().debug_barrier()
 
 
 def _field(tree: Any, name: str) -> Any:

@@ -20,12 +20,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pallas_tpu
 from jaxtyping import Array, Bool, Float, Int
 
-from plmx.kernels import positions
+from plmx.kernels import mesh, positions
 from plmx.kernels.attention import NEVER
 from plmx.kernels.dropout import AttentionDropout, keep_crossed
 from plmx.kernels.positions import RotationTables, Sinusoids
 
-LONGEST = 2048  # Keys. With more, a tile's scores overflow the fast memory of a v4.
 _LANES = 128
 _MOST_SCORES = 256 * 512
 
@@ -207,7 +206,7 @@ def _pull_back(plan: _Plan, operands: _Operands, d_out: Array) -> tuple[_Operand
 _attend_tiles.defvjp(lambda plan, operands: (_launch(plan, operands), operands), _pull_back)
 
 
-def attend(
+def _on_device(
   query: Float[Array, "B Lq H K"],
   key: Float[Array, "B Lk H K"],
   value: Float[Array, "B Lk H K"],
@@ -218,7 +217,6 @@ def attend(
   relative: Sinusoids | None,
   interpret: bool,
 ) -> Float[Array, "B Lq H K"]:
-  """For one device's rows and heads."""
   (rows, num_queries, heads, width), num_keys = query.shape, key.shape[1]
   wide = pl.next_power_of_2(width)
   group = max(_LANES // wide, 1)
@@ -264,3 +262,19 @@ def attend(
     ),
   )
   return out.reshape(rows, all_queries, -1, wide)[:, :num_queries, :heads, :width]
+
+
+@jax.jit
+def attend(
+  query: Float[Array, "B Lq H K"],
+  key: Float[Array, "B Lk H K"],
+  value: Float[Array, "B Lk H K"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  relative: Sinusoids | None = None,
+  dropout: AttentionDropout | None = None,
+) -> Float[Array, "B Lq H K"]:
+  """Without a TPU it runs in Pallas's interpreter."""
+  on_device = functools.partial(_on_device, relative=relative, interpret=mesh.platform() != "tpu")
+  run = mesh.per_device(on_device, ("BLH", "BLH", "BLH", "B", "B", "BH"), "BLH")
+  return run(query, key, value, query_segments, key_segments, dropout)
