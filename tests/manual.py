@@ -58,7 +58,12 @@ def shrinking(words):
     added += settings("config", value_of("--config", words), own, False)
     if later := value_of("--then", words) or value_of("--task", words):
       added += settings("then", later.partition("=")[0], [], True)
-  return added
+  return added + ["--config.mesh.data=-1", "--config.batch_size=64"] * (words[1] == "plan")
+
+
+def has_compiler(words):
+  is_tpu = value_of("--topology", words).startswith("v")
+  return importlib.util.find_spec("libtpu" if is_tpu else "jax_cuda12_plugin")
 
 
 def place_made_by(words):
@@ -104,8 +109,8 @@ def with_a_cluster(words):
 def test_the_commands_of_a_page_succeed(page, folder):
   made = set()
   for words in [*(line.split() for line in BEFORE.get(page.name, ())), *pages.commands(page)]:
-    if words[1] == "plan" and not importlib.util.find_spec("libtpu"):
-      continue  # Like the planner's own tests, it needs the TPU compiler.
+    if words[1] == "plan" and not has_compiler(words):
+      continue  # Like the planner's own tests, it needs the compiler.
     if (place := place_made_by(words)) in made:  # Two examples, of which a user would take one.
       shutil.rmtree(place)
     made |= {place} - {None}

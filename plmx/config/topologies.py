@@ -79,7 +79,7 @@ class Topology(NamedTuple):
 
 class Gpus(NamedTuple):
   chip: Gpu
-  count: int
+  chips: int
 
 
 def _slice(name: str) -> Topology | None:

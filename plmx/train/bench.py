@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from plmx.config.flat import to_plain
-from plmx.train import hardware, microbatch, profile
+from plmx.train import hardware, microbatch, trace_summary
 from plmx.train.stepping import new_pace, run_steps
 from plmx.train.trainer import Trainer, make_task
 
@@ -31,7 +31,7 @@ def bench(config: Any, steps: int, profile_folder: Path | None = None) -> dict[s
     with jax.profiler.trace(profile_folder):
       list(run_steps(trainer, done.state, frozen, 0, _PROFILED_STEPS))
     (profile_folder / "step.hlo").write_text(largest.as_text() or "")
-    profiled["profile"] = profile.summary(profile_folder, _PROFILED_STEPS)
+    profiled["profile"] = trace_summary.slowest_operations(profile_folder, _PROFILED_STEPS)
   return {
     "mfu": None,
     **pace.rates(),

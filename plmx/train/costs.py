@@ -4,6 +4,7 @@ XLA's own cost analysis counts a loop's body once, and both the layers and the p
 this reads the traced step for its products, and the compiled one for its traffic.
 """
 
+import collections
 import json
 import math
 import re
@@ -83,15 +84,19 @@ def traffic(program: str, devices: int) -> Traffic:
   def walk(name: str, repeats: int, trips: int) -> float:
     instructions = _INSTRUCTION.findall(bodies.get(name, ""))
     shapes_of, moved = {own: shapes for own, shapes, *_ in instructions}, 0.0
+    alike: collections.Counter[tuple] = collections.Counter()
     for own, shapes, operation, rest in instructions:
       if operation.removesuffix("-start") in _COLLECTIVES:
-        # One that overlaps other work is written once for each stage, under one channel.
+        # One that overlaps other work is written once for each stage, under one channel. Those
+        # that share a channel within one computation are different ones.
         channel = re.search(r"channel_id=(\d+)", rest)
         size = repeats * _sent(shapes, operation, group_size(rest, devices))
-        sent[(channel[1], size) if channel else own] = size
+        alike[key := (channel[1] if channel else own, size)] += 1
+        sent[*key, alike[key]] = size
       if operation == "while":
         limits = re.findall(r"constant\((\d+)\)", bodies[called("condition", rest)])
-        count = max(map(int, limits), default=1)
+        known = re.findall(r'"known_trip_count":\{"n":"(\d+)"', rest)
+        count = max(map(int, known or limits), default=1)
         moved += walk(called("body", rest), repeats * count, count)
       elif operation.endswith("-done"):
         moved += repeats * sum(_sizes(shapes))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -78,6 +79,8 @@ def plan(config: Any, name: str, slices: int = 1) -> dict[str, Any]:
   """If the step fits on no mesh of pure data parallelism, and none was asked for, tries FSDP."""
   topology = topologies.parse_slice_or_gpus(name)
   devices = absent_devices.of(topology, slices)
+  # Without a GPU, JAX cannot read back a step that it finds in its cache, and compiles it again.
+  warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
   # The data is opened as if for one device, and the built-in sample does not shrink the batch.
   alone = copy.deepcopy(config)
   alone.mesh.update(data=1, fsdp=1, tensor=1)

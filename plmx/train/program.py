@@ -13,6 +13,7 @@ from jaxtyping import Int
 from plmx import log
 from plmx.data import packing
 from plmx.errors import Error
+from plmx.kernels import ahead
 from plmx.tasks.base import Batch, Context, Task, Tree
 from plmx.train import (
   faults,
@@ -127,16 +128,25 @@ class Program:
       return step.trace(self.state_shapes, self.frozen_shapes, inputs.batch, inputs.shared, rates)
 
   def lowered_step(self, inputs: Inputs) -> jax.stages.Lowered:
+    traced = self.traced_step(inputs)
+    ahead.compile_kernels(traced.jaxpr)
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-      return self.traced_step(inputs).lower()
+      return traced.lower()
 
-  def compiled_step(self, inputs: Inputs) -> jax.stages.Compiled:
-    """The step for inputs of these shapes, compiled when they are first met."""
+  def compiled_step(
+    self, inputs: Inputs, meanwhile: Callable = lambda: None
+  ) -> jax.stages.Compiled:
+    """The step for inputs of these shapes, compiled when they are first met.
+
+    `meanwhile` may start other work, once only XLA is left to run, which leaves most cores idle.
+    """
     shapes = tuple(x.shape for x in jax.tree.leaves((inputs.batch, inputs.shared)))
     key = shapes, self.passes, self.config.model.remat
     if key not in self._compiled:
       start = time.perf_counter()
-      self._compiled[key] = self.lowered_step(inputs).compile()
+      lowered = self.lowered_step(inputs)
+      meanwhile()
+      self._compiled[key] = lowered.compile()
       self.compile_seconds += time.perf_counter() - start
     return self._compiled[key]
 
@@ -166,7 +176,9 @@ class Program:
       inputs.share * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)) / _PROBE_ROWS
     )
 
-  def fit_in_memory(self, inputs: Callable[[], Inputs], limit: int) -> None:
+  def fit_in_memory(
+    self, inputs: Callable[[], Inputs], limit: int, meanwhile: Callable = lambda: None
+  ) -> None:
     """Settles `microbatch_size` and `model.remat`. Recomputing is slower, so it comes last."""
     config, rows = self.config, self.config.batch_size // sharding.row_shards(self.mesh)
     choices = ("none", "layers") if config.model.remat == "auto" else (config.model.remat,)
@@ -177,7 +189,7 @@ class Program:
       config.microbatch_size = size
       log.info(f"Compiling the step for {size} row(s) per device and pass.")
       try:
-        needed = microbatch.bytes_needed(self.compiled_step(inputs()))
+        needed = microbatch.bytes_needed(self.compiled_step(inputs(), meanwhile))
       except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
         if not faults.is_out_of_memory(error):
           raise

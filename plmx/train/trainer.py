@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -83,16 +84,25 @@ class Trainer(Program):
     self.plots: Sequence[Plot] = ()  # Of the latest evaluation.
     self.report: Callable[[str], None] = lambda doing: None  # Told of each piece of work.
     limit = min(hosts.gather(hardware.memory_limit(mesh.local_devices[0])))
-    self.fit_in_memory(lambda: self.inputs(task.largest_step, spare=1), limit)
+    with ThreadPoolExecutor(1) as pool:
+      prepare = functools.cache(lambda: None if resumes else pool.submit(self._prepare_start))
+      self.fit_in_memory(lambda: self.inputs(task.largest_step, spare=1), limit, prepare)
+      self._start = (prepared := prepare()) and prepared.result()
     self._eval_step = self._jit(functools.partial(eval_step, task), sharding.replicated(mesh))
 
-  def init(self) -> tuple[State, Tree]:
-    """A new run's state and frozen parameters, made shard by shard."""
+  def _prepare_start(self) -> Callable[[], tuple[State, Tree]]:
+    """Asks no other host, so any thread may call it."""
     shardings = shardings_of((self.state_shapes, self.frozen_shapes))
     shapes = Parameters(self.state_shapes.params, self.frozen_shapes)
     key = jax.random.key(self.config.seed)
-    given = self._recipe.drawn_one_by_one(key, self._given)
-    return jax.jit(self._new_state, out_shardings=shardings)(key, first_weights.put(given, shapes))
+    given = first_weights.put(self._recipe.drawn_one_by_one(key, self._given), shapes)
+    compiled = jax.jit(self._new_state, out_shardings=shardings).lower(key, given).compile()
+    return functools.partial(compiled, key, given)
+
+  def init(self) -> tuple[State, Tree]:
+    """A new run's state and frozen parameters, made shard by shard."""
+    start, self._start = self._start or self._prepare_start(), None
+    return start()
 
   @property
   def starts_pretrained(self) -> bool:

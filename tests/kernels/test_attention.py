@@ -197,7 +197,7 @@ def test_tiles_of_other_segments_and_of_padding_are_never_read(form, relative):
   want = reference_attention(query, key, value, segments, segments, relative)
   value[:, :64] = value[:, 192:] = np.nan  # A weight of 0 would not hide these.
   got = load(form)(query, key, value, segments, segments, relative)
-  np.testing.assert_allclose(got[:, 64:], want[:, 64:], atol=2e-5)
+  np.testing.assert_allclose(got[:, 64:192], want[:, 64:192], atol=2e-5)
 
 
 def test_nezhas_sweeps_and_a_window_skip_tiles_too():

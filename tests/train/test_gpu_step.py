@@ -34,13 +34,14 @@ def compiled_text(config, count):
 
 
 def test_a_plan_for_eight_h100s_has_the_fused_forms_and_exchanges_gradients_once(large):
-  made = plan.plan(large(batch_size=8 * 4 * 64), "h100-8")
+  made = plan.plan(large(batch_size=8 * 4 * 64, model__num_layers=4), "h100-8")
   assert (
     made["fits"] and made["passes"] == 4 and made["attention"] == made["row_kernels"] == "fused"
   )
   assert made["bytes_communicated_per_chip"] == pytest.approx(
     2 * 7 / 8 * 4 * made["parameters"], 0.01
   )
+  assert made["bytes_moved_per_chip"] > 4 * 4 * 7.5e9  # A layer moves that in each pass.
   assert 1 < made["flops_per_chip"] / (made["model_flops_per_step"] / 8) < 1.1
   names = {kernel["name"].rpartition("_")[0] for kernel in made["kernels"]}
   assert names == {"attention", "attention_key", "attention_query", "add_and_norm", "bias_and_gelu"}

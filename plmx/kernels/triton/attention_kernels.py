@@ -67,7 +67,7 @@ def _steps(
   if sweep.high is not None:
     stop = tl.maximum(tl.minimum(stop, position + plan.tile + sweep.high), 0)
   first, stop = first // plan.step, tl.where(first < stop, tl.cdiv(stop, plan.step), 0)
-  if sweep.rotates:
+  if sweep.edge is None:
     first, stop = tiles.at_least_one(first, stop, others, plan)
   return first, stop
 
@@ -296,7 +296,7 @@ def attention_query_gradient(
   )
   others = keys, values, key_segments, key_bits, reach
   tables = angles, key_rows, edges, rotated_queries, rotated_d_outs
-  d_query = tl.zeros((plan.tile, plan.lanes), tl.float32)
+  d_query = tl.full((plan.tile, plan.lanes), 0, tl.float32)
   for number in tl.static_range(plan.num_sweeps):
     d_query = _query_gradient_sweep(d_query, own, others, tables, plan.sweep(number), plan)
   d_query *= plan.scale / (1 - plan.rate)
@@ -380,7 +380,7 @@ def attention_key_gradient(
   own = keys, values, segments, tiles.load_bits(key_bits, start, plan.tile, plan.keys, plan)
   others = queries, d_outs, query_segments, query_bits, log_totals, baselines, reach
   tables = key_rows, edges, rotated_queries, rotated_d_outs
-  zeros = tl.zeros((plan.tile, plan.lanes), tl.float32)
+  zeros = tl.full((plan.tile, plan.lanes), 0, tl.float32)
   state = zeros, zeros
   for number in tl.static_range(plan.num_sweeps):
     state = _key_gradient_sweep(state, own, others, tables, plan.mirrored(number), plan)

@@ -84,7 +84,7 @@ def bias_and_gelu_backward(
 ) -> None:
   columns, is_column = _columns(plan)
   bias = tl.load(biases + columns, is_column, 0.0)[None, :]
-  d_bias = tl.zeros((_STEP, _COLUMNS), tl.float32)
+  d_bias = tl.full((_STEP, _COLUMNS), 0, tl.float32)
   for step in range(plan.own_rows // _STEP):
     offsets, mask = _block(step, plan)
     y = tl.load(xs + offsets, mask, 0.0).to(tl.float32) + bias

@@ -40,8 +40,8 @@ def launch(
   """
   unused = np.zeros(1, np.int32)
   arrays = [jnp.asarray(unused if x is None else x) for x in inputs]
-  shapes = [unused if x is None else x for x in outputs]
-  shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes]
+  results = (unused if x is None else x for x in outputs)
+  shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
   if mesh.platform() != "gpu":
     on_host = functools.partial(_interpret, kernel, plan, grid, shapes)
     return jax.pure_callback(on_host, shapes, *arrays)

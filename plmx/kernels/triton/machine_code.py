@@ -13,7 +13,7 @@ import triton
 from google.protobuf import empty_pb2, unknown_fields
 from scipy import sparse
 
-_CALL = re.compile(r'@triton_kernel_call\w*\(.*?(?:backend_config|opaque) = "((?:[^"\\]|\\.)*)"')
+_CALL = re.compile(r'@triton_kernel_call\w*\(.*?(?:backend_config|opaque) = "((?:[^"\\]|\\.)+)"')
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([A-Z0-9_]+)([^;]*);")
 _SPILLS = ("LDL", "STL")
 _PRODUCTS = ("HMMA", "HGMMA", "UTCHMMA")

@@ -119,7 +119,7 @@ def add_and_norm_backward(
 ) -> None:
   """`d_vectors` gets this program's share of the gradients of the bias, scale and offset."""
   bias, scale = _load_vector(biases, plan), _load_vector(scales, plan)
-  d_bias = tl.zeros((plan.step, plan.lanes), tl.float32)
+  d_bias = tl.full((plan.step, plan.lanes), 0, tl.float32)
   d_scale, d_shift = tl.zeros_like(d_bias), tl.zeros_like(d_bias)
   # Few programs share a core, so each loads ahead.
   for step in tl.range(plan.own_rows // plan.step, num_stages=3):

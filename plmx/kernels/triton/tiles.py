@@ -137,9 +137,9 @@ def load_reach(reach: Pointer) -> tuple[Index, Index]:
 def at_least_one(
   first: Index, stop: Index, length: tl.constexpr, plan: tl.constexpr
 ) -> tuple[Index, Index]:
-  """Widens an empty range of tiles, for a loop with two accumulators.
+  """Widens an empty range of tiles, for a kernel's first loop.
 
-  If such a loop can be skipped, the assembler serializes all of the kernel's products on Hopper.
+  If that loop can be skipped, the assembler may serialize all of the kernel's products on Hopper.
   """
   first = tl.minimum(first, (length - 1) // plan.step)
   stop = tl.maximum(stop, first + 1)
@@ -194,7 +194,7 @@ def load_bits(
   if plan.rate > 0:
     return load_numbers(bits, start, count, length, plan)
   else:
-    return tl.zeros((count,), tl.uint32)
+    return tl.full((count,), 0, tl.uint32)
 
 
 @triton.jit
@@ -202,7 +202,7 @@ def new_softmax(plan: tl.constexpr) -> tuple[Tile, Tile, Tile]:
   """The weighted values, the greatest logit and the total weight of a running softmax."""
   # Far above a hidden score, so that hidden keys weigh 0 even where all are hidden.
   peak = tl.full((plan.tile,), -1e20, tl.float32)
-  return tl.zeros((plan.tile, plan.lanes), tl.float32), peak, tl.zeros_like(peak)
+  return tl.full((plan.tile, plan.lanes), 0, tl.float32), peak, tl.zeros_like(peak)
 
 
 @triton.jit

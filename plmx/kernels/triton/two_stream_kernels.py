@@ -182,7 +182,7 @@ def two_stream_key_gradient(
   key = tiles.load_vectors(keys, start, plan.tile, plan.keys, plan)
   value = tiles.load_vectors(values, start, plan.tile, plan.keys, plan)
   segments, types, times, bits = _load_side(key_side, start, plan.tile, plan.keys, plan)
-  d_key = tl.zeros((plan.tile, plan.lanes), tl.float32)
+  d_key = tl.full((plan.tile, plan.lanes), 0, tl.float32)
   d_value = tl.zeros_like(d_key)
   first, stop = tiles.load_reach(reach)
   first, stop = tiles.at_least_one(first, stop, plan.queries, plan)
@@ -214,7 +214,7 @@ def two_stream_key_gradient(
   for step in range(tl.cdiv(plan.queries, plan.step)):
     if (step < first) | (step >= stop):
       _store_d_scores(
-        d_scores, step * plan.step, tl.zeros((plan.tile, plan.step), tl.float32), plan
+        d_scores, step * plan.step, tl.full((plan.tile, plan.step), 0, tl.float32), plan
       )
 
 
@@ -246,8 +246,8 @@ def two_stream_query_gradient(
   columns = tl.broadcast_to(tl.arange(0, plan.step)[None, :], (plan.tile, plan.step))
   types = tiles.load_marks(query_types, start, plan.tile, plan.queries)
   d_query, d_gain = (
-    tl.zeros((plan.tile, plan.lanes), tl.float32),
-    tl.zeros(columns.shape, tl.float32),
+    tl.full((plan.tile, plan.lanes), 0, tl.float32),
+    tl.full(columns.shape, 0, tl.float32),
   )
   first, stop = tiles.load_reach(key_reach)
   for step in range(first, stop):
@@ -283,7 +283,7 @@ def two_stream_table_gradient(
   """The gradient of a tile of the table's rows."""
   start = tl.program_id(0) * plan.tile
   rows = (start + tl.arange(0, plan.tile))[None, :]
-  d_rows = tl.zeros((plan.tile, plan.lanes), tl.float32)
+  d_rows = tl.full((plan.tile, plan.lanes), 0, tl.float32)
   first, stop = tiles.load_reach(reach)
   for step in range(first, stop):
     at = step * plan.step

@@ -21,7 +21,7 @@ def _operations(trace: jax.profiler.ProfileData) -> Iterator[Any]:
   return (event for event in events if "hlo_op" in dict(event.stats))
 
 
-def summary(folder: Path, steps: int) -> dict[str, float]:
+def slowest_operations(folder: Path, steps: int) -> dict[str, float]:
   """Of the latest trace there: the milliseconds a step of the slowest kinds of operation."""
   latest = max(folder.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
   times: dict[str, float] = collections.defaultdict(float)
