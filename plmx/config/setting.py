@@ -25,6 +25,9 @@ SHARE = Rule(lambda value: 0 < value < 1, "above 0 and below 1")
 BELOW_ONE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
+UNCHANGED: Any = object()
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
   kind: type  # `object` is a string or a Python object: a path, or one of the open lists.
@@ -33,3 +36,5 @@ class Setting:
   rule: Rule | None = None
   may_change: bool = False  # Whether a resumed run may have another value.
   is_code: bool = False  # Whether the value may be the user's own code, which a run fingerprints.
+  # If the key is new, or its default has changed: what a run folder of version 1 resumes with.
+  in_version_1: Any = UNCHANGED

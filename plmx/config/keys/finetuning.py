@@ -30,9 +30,6 @@ SETTINGS = {
   "data.split_seed": Setting(
     int, 0, "Decides those shares and the distractors, which `seed` leaves alone.", at_least(0)
   ),
-  "data.drop_overlap": Setting(
-    bool, False, "Leave out of training the examples that the dev or test file also has."
-  ),
   "data.format": Setting(str, None, "The files' format.", one_of(*FORMATS), may_change=True),
   "data.encoding": Setting(str, None, "Their encoding, such as `big5`.", may_change=True),
   "data.header": Setting(bool, None, "Whether they have a header row.", may_change=True),
