@@ -33,10 +33,10 @@ def _cached(identity: Any, build: Callable[[Path], dict[str, Any]]) -> Path:
   return folder
 
 
-def _stamps(paths: Sequence[files.PathLike]) -> list[tuple[str, int, int]]:
+def _contents(paths: Sequence[files.PathLike]) -> list[tuple[str, int, str]]:
   from plmx.data_pipelines import readers
 
-  return files.stamps(path for path in readers.input_files(paths) if path.exists())
+  return files.contents(path for path in readers.input_files(paths) if path.exists())
 
 
 def _training_options(vocab_size: int | None, kind: str) -> dict[str, Any]:
@@ -52,16 +52,16 @@ def _prepared(
 
   options = _training_options(vocab_size, kind)
   vocabulary = tokenizer.fingerprint if tokenizer else options
-  stamps = [] if path is None else _stamps([path])
+  contents = [] if path is None else _contents([path])
 
   def build(folder: Path) -> dict[str, Any]:
     if path is None:
       return prepare.write_corpus(sample.Sample(), folder, tokenizer=tokenizer, **options)
-    if sum(size for _, size, _ in stamps) > _LARGE_BYTES:
+    if sum(size for _, size, _ in contents) > _LARGE_BYTES:
       log.info(f"Preparing {path} in one process. `plmx prepare` would use every core.")
     return prepare.prepare([path], folder, tokenizer=tokenizer, **options)
 
-  return _cached([sys.version if path is None else stamps, vocabulary], build)
+  return _cached([sys.version if path is None else contents, vocabulary], build)
 
 
 def shared_tokenizer(
@@ -74,7 +74,7 @@ def shared_tokenizer(
   from plmx.data_pipelines import prepare
 
   options = _training_options(vocab_size, kind)
-  identity = ["tokenizer", _stamps(paths), options]
+  identity = ["tokenizer", _contents(paths), options]
   return load_tokenizer(_cached(identity, lambda to: prepare.train_tokenizer(paths, to, **options)))
 
 

@@ -1,7 +1,6 @@
-"""The hidden folder beside an output, where finished shards wait and outlive a kill."""
+"""The hidden folder beside or in an output, where finished shards wait and outlive a kill."""
 
 import contextlib
-import errno
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,7 @@ def beside(output: files.PathLike) -> Iterator[tuple[Path, Path]]:
   """Yields a folder for shards, and a draft that becomes `output` if the block succeeds."""
   files.require_empty(Path(output))
   final = Path(output).resolve()
-  folder = files.make_folder(final.with_name(f".{final.name}.shards"))
+  folder = files.make_folder(files.scratch_for(final, "shards"))
   draft, lock = folder / "draft", filelock.FileLock(folder / "lock", timeout=0)
   try:
     lock.acquire()
@@ -31,17 +30,15 @@ def beside(output: files.PathLike) -> Iterator[tuple[Path, Path]]:
     raise Error(f"Another process is preparing {output}. Wait for it, or choose another.") from None
   try:
     shutil.rmtree(draft, ignore_errors=True)
-    yield folder, files.make_folder(draft)
-    files.require_empty(final)
-    draft.replace(final)
-  except BaseException as error:
+    with files.writing(output):
+      yield folder, files.make_folder(draft)
+      files.move_into_place(draft, final)
+  except BaseException:
     shutil.rmtree(draft, ignore_errors=True)
     if any(folder.glob("*.npz")):
       log.info(f"The shards finished so far are kept in {folder}, for the next run.")
     else:
       shutil.rmtree(folder, ignore_errors=True)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-      raise Error(f"Cannot write {output}: {error.strerror}. Make room, and run again.") from None
     raise
   else:
     shutil.rmtree(folder, ignore_errors=True)

@@ -6,13 +6,17 @@ import hashlib
 import importlib
 import importlib.metadata
 import os
+import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from plmx import log
 from plmx.errors import Error
 
 CODE, REQUIREMENTS, PINS = "code", "requirements.txt", "pins.txt"
@@ -30,8 +34,33 @@ class Bundle(NamedTuple):
     return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()[:12]
 
 
-def _sources(root: Path, suffixes: tuple[str, ...]) -> dict[str, bytes]:
-  found: dict[str, bytes] = {}
+def _ignored(root: Path, names: list[str]) -> set[str]:
+  """Those that git ignores. A folder that is no repository may still have a .gitignore."""
+  if not shutil.which("git"):
+    if any(
+      (folder / name).exists()
+      for folder in (root, *root.parents)
+      for name in (".git", ".gitignore")
+    ):
+      raise Error("A launch asks git which files to leave at home. Install git.")
+    return set()
+
+  def git(*words: str, given: str = "") -> subprocess.CompletedProcess:
+    return subprocess.run(["git", *words], cwd=root, input=given, capture_output=True, text=True)
+
+  with tempfile.TemporaryDirectory() as empty:
+    options = []
+    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+      git("init", "--quiet", "--bare", empty)
+      options = [f"--git-dir={empty}", "--work-tree=."]
+    done = git(*options, "check-ignore", "--no-index", "--stdin", "-z", given="\0".join(names))
+  if done.returncode > 1:
+    raise Error(f"git cannot say which files of {root} it ignores: {done.stderr.strip()}")
+  return set(done.stdout.split("\0"))
+
+
+def _names(root: Path, suffixes: tuple[str, ...]) -> list[str]:
+  found = []
   for folder, inner, names in os.walk(root):
     inner[:] = [
       name
@@ -40,14 +69,32 @@ def _sources(root: Path, suffixes: tuple[str, ...]) -> dict[str, bytes]:
       and name not in ("plmx", "build", "site-packages")
       and not Path(folder, name, "pyvenv.cfg").exists()
     ]
-    paths = [Path(folder, name) for name in names if name.endswith(suffixes)]
-    found |= {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
-    if len(found) > _MOST_FILES:
-      raise Error(
-        f"A launch ships the Python files below {root}, but there are over {_MOST_FILES:,}. "
-        "Launch from your project's own folder."
-      )
-  return found
+    found += [Path(folder, n).relative_to(root).as_posix() for n in names if n.endswith(suffixes)]
+  return sorted(found)
+
+
+def _own_sources(root: Path) -> dict[str, bytes]:
+  names = _names(root, (".py",))
+  ignored = _ignored(root, names)
+  kept = [name for name in names if name not in ignored]
+  if len(kept) > _MOST_FILES:
+    raise Error(
+      f"A launch ships the Python files below {root}, but there are over {_MOST_FILES:,}. "
+      "Launch from your project's own folder."
+    )
+  own = {name: (root / name).read_bytes() for name in kept}
+  at_home = {Path(name).parts[0].removesuffix(".py") for name in ignored if name}
+  shipped = {Path(name).parts[0].removesuffix(".py") for name in kept}
+  for module in sorted(_imported(list(own.values())) & (at_home - shipped)):
+    log.warn(f"Your code imports {module}, which git ignores, so it is not shipped.")
+  return own
+
+
+def _package_sources(root: Path) -> dict[str, bytes]:
+  """In a checkout, the user may keep ignored files among plmx's own."""
+  names = _names(root, (".py", ".jsonl"))
+  ignored = _ignored(root, names) if (root.parent / "setup.cfg").exists() else set()
+  return {name: (root / name).read_bytes() for name in names if name not in ignored}
 
 
 def _imported(sources: list[bytes]) -> set[str]:
@@ -110,16 +157,16 @@ def _pins(extra: str) -> dict[str, str]:
 
 
 def collect(experiment: str, extra: str) -> Bundle:
-  """The user's code is every Python file below the current folder, and the experiment's file."""
+  """The user's code is the experiment, and the Python files below here that git does not ignore."""
   from plmx.config.loading import locate
 
   files: dict[str, bytes] = {}
   for package in _PACKAGES:
     module: Any = importlib.import_module(package)
-    found = _sources(Path(module.__file__).parent, (".py", ".jsonl"))
+    found = _package_sources(Path(module.__file__).parent)
     files |= {f"{package.replace('.', '/')}/{name}": text for name, text in found.items()}
   (path, variant), here = locate(experiment), Path.cwd()
-  own = _sources(here, (".py",))
+  own = _own_sources(here)
   if (here / "plmx/__init__.py").exists():  # plmx's checkout, whose tests need PyTorch and more.
     own = {name: text for name, text in own.items() if "/" not in name}
   own[name := f"_experiment/{path.name}"] = path.read_bytes()

@@ -41,8 +41,13 @@ class Order:
     scripts = {str(Path(self.stage or "", name)): text for name, text in self.scripts.items()}
     commands = list(map(shlex.join, self.commands))
     log.info("".join(f"# {path}\n{text}\n" for path, text in scripts.items()) + "\n".join(commands))
-    shipped = len(self.bundle.files) if self.bundle else 0
-    return {"commands": commands, "files": scripts, "shipped_files": shipped}
+    shipped = sorted(self.bundle.files) if self.bundle else []
+    return {
+      "commands": commands,
+      "files": scripts,
+      "shipped_files": len(shipped),
+      "shipped": shipped,
+    }
 
   def carry_out(self) -> Any:
     if self.stage and self.bundle:

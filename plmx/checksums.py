@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from plmx import files, log, storage
+from plmx import files, storage
 from plmx.storage import Digest
 
 FORMAT, FORMAT_VERSION = "checksums", 1
@@ -35,8 +35,7 @@ def damage(folder: files.PathLike, prefix: str = "") -> str | None:
   else:
     text = Path(folder, NAME).read_bytes() if Path(folder, NAME).exists() else None
   if text is None:
-    log.warn(f"{folder} has no {NAME}, so damage to it would go unnoticed.")
-    return None
+    return f"{NAME} is missing"
   try:
     record = json.loads(text)
     if (record["format"], record["format_version"]) != (FORMAT, FORMAT_VERSION):

@@ -1,6 +1,8 @@
 """Outputs that appear whole or not at all, versioned JSON, and the cache folder."""
 
 import contextlib
+import errno
+import hashlib
 import json
 import math
 import os
@@ -13,6 +15,8 @@ from typing import Any
 from plmx.errors import Error
 
 PathLike = str | os.PathLike[str]
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OF_THE_DISK = "lost+found"  # A new disk has this folder, and counts as empty.
 
 
 def cache_folder(name: str) -> Path:
@@ -23,10 +27,41 @@ def cache_folder(name: str) -> Path:
   )
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-  """What tells a cache that one of its sources has changed."""
-  found = [(path, path.stat()) for path in paths]
-  return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns) for path, stat in found]
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+  """What changes whenever plmx's own files are touched. No program can set a file's ctime back."""
+  found = [(str(path.resolve()), path.stat()) for path in paths]
+  return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found]
+
+
+def contents(paths: Iterable[Path]) -> list[tuple[str, int, str]]:
+  """What tells a cache that a source has changed. Mounted drives do not keep times reliably."""
+
+  def digest(path: Path) -> str:
+    if not path.is_file():  # A pipe can be read only once, and is never the same.
+      return uuid.uuid4().hex
+    try:
+      with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+      raise Error(f"Cannot read {path}: {error.strerror}.") from None
+
+  return [(str(path.resolve()), path.stat().st_size, digest(path)) for path in paths]
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+  """Turns a full disk into a clear error. Each library reports one with a type of its own."""
+  try:
+    yield
+  except Error:
+    raise
+  except Exception as error:
+    causes = [cause for cause in map(os.strerror, _NO_ROOM) if cause in str(error)]
+    if isinstance(error, OSError) and " requested and " in str(error):  # NumPy's short write.
+      causes.append(os.strerror(errno.ENOSPC))
+    if not causes:
+      raise
+    raise Error(f"Cannot write {path}: {causes[0]}. Make room, and run again.") from None
 
 
 def make_folder(path: Path, way_out: str = "Choose a place you can write to.") -> Path:
@@ -49,7 +84,7 @@ def write_text(path: Path, text: str) -> None:
   """Replaces `path` in one step, so that a crash leaves the old text or the new."""
   draft = _draft_of(path)
   try:
-    with open(draft, "w", encoding="utf-8") as file:
+    with writing(path), open(draft, "w", encoding="utf-8") as file:
       file.write(text)
       file.flush()
       os.fsync(file.fileno())
@@ -59,8 +94,27 @@ def write_text(path: Path, text: str) -> None:
 
 
 def require_empty(path: Path) -> None:
-  if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+  """What a killed command left half written does not count."""
+  names = os.listdir(path) if path.is_dir() else []
+  if path.is_file() or any(name != OF_THE_DISK and not name.startswith(".plmx.") for name in names):
     raise Error(f"{path} already exists and is not an empty folder. Remove it, or choose another.")
+
+
+def scratch_for(folder: Path, suffix: str) -> Path:
+  """A hidden place on the disk that `folder` will be on. One that exists may be a mount point."""
+  return (
+    folder / f".plmx.{suffix}" if folder.is_dir() else folder.with_name(f".{folder.name}.{suffix}")
+  )
+
+
+def move_into_place(draft: Path, folder: Path) -> None:
+  """A folder that exists is filled and not replaced, with the JSON that describes the rest last."""
+  require_empty(folder)
+  if not folder.is_dir():
+    draft.replace(folder)
+    return
+  for path in sorted(draft.iterdir(), key=lambda path: path.suffix == ".json"):
+    shutil.move(path, folder / path.name)
 
 
 @contextlib.contextmanager
@@ -68,10 +122,11 @@ def new_folder(path: PathLike) -> Iterator[Path]:
   """Yields a draft folder, which becomes `path` if the block succeeds. Overwrites nothing."""
   require_empty(Path(path))
   final = Path(path).resolve()
-  draft = make_folder(_draft_of(final))
+  draft = make_folder(scratch_for(final, f"{uuid.uuid4().hex[:8]}.partial"))
   try:
-    yield draft
-    draft.replace(final)
+    with writing(path):
+      yield draft
+      move_into_place(draft, final)
   finally:
     shutil.rmtree(draft, ignore_errors=True)
 
@@ -87,7 +142,8 @@ def new_file(path: Path) -> Iterator[Path]:
   except OSError as error:
     raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
   try:
-    yield draft
+    with writing(path):
+      yield draft
     draft.replace(path)
   finally:
     draft.unlink(missing_ok=True)

@@ -1,14 +1,10 @@
 """Open lists: a setting names a built-in, or the user's own `module:name`, or holds an object."""
 
-import ast
-import hashlib
 import importlib
 import importlib.util
-import inspect
 import os
 import pkgutil
 import sys
-import textwrap
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -70,12 +66,3 @@ def name_of(custom: Any) -> str:
   """How an object is written in config.json."""
   named = custom if hasattr(custom, "__qualname__") else type(custom)
   return f"{named.__module__}:{named.__qualname__}"
-
-
-def fingerprint(custom: Any) -> str | None:
-  """A hash of an object's code without its comments and layout; None if its source is not kept."""
-  try:
-    source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(custom))))
-  except (OSError, TypeError, SyntaxError):
-    return None
-  return hashlib.sha256(source.encode()).hexdigest()

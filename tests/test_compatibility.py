@@ -3,6 +3,7 @@
 import inspect
 import json
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,18 +33,85 @@ def test_a_public_function_keeps_its_arguments_and_needs_no_new_one(function):
   assert all(p.default is not p.empty for p in list(found.values())[len(promised) :])
 
 
-def test_a_corpus_a_run_and_an_export_of_version_1_open_and_go_on(tmp_path, monkeypatch):
-  """They have no checksums. The run stopped at step 2 of 4."""
-  with tarfile.open(support.ROOT / "tests/stored/version_1.tar.gz") as archive:
+RUNS = ["transe", "bert", "nezha", "xlnet", "linkbert", "ernie", "promcse", "simcse"]
+RUNS += ["classify", "regress", "tag"]
+EXPORTS = ["hf", "hf_embedder", "hf_xlnet", "orbax"]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+  """What the first release computed from its files, which are now in the current folder."""
+  with tarfile.open(support.ROOT / "tests/stored/version_1.tar.xz") as archive:
     archive.extractall(tmp_path, filter="data")
   monkeypatch.chdir(tmp_path)
-  expected = json.loads((tmp_path / "expected.json").read_text())
-  for name in ("run", "export"):
-    np.testing.assert_allclose(plmx.load(name).embed(["a b c"])[0], expected["vector"], atol=1e-5)
-  sizes = {"model.hidden_size": 8, "model.mlp_size": 8, "model.init_std": 0.3, "batch_size": 4}
-  sizes |= {
-    "data.seq_len": 16,
-    "data.eval_fraction": plmx.get_config("nezha_tiny").data.eval_fraction,
-  }
-  result = plmx.run(support.small_config("corpus", **sizes), "run")
-  assert result == pytest.approx(expected["result"], abs=1e-5)
+  return json.loads((tmp_path / "expected.json").read_text())
+
+
+def config_of(run):
+  return support.changed(plmx.get_config(run["experiment"]), **run["settings"])
+
+
+def assert_same(got, want):
+  """What is new in `got` is let pass."""
+  if isinstance(want, dict):
+    for key in want:
+      assert_same(got[key], want[key])
+  elif isinstance(want, list):
+    for pair in zip(got, want, strict=True):
+      assert_same(*pair)
+  else:
+    assert got == pytest.approx(want, rel=1e-5, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_goes_on_by_the_same_command_as_it_would_have(stored, name):
+  run, folder = stored["runs"][name], Path("stopped", name)
+  plmx.run(support.changed(config_of(run), stop_at_step=3), folder)
+  assert plmx.run(config_of(run), folder)["step"] == 4
+  # XLNet's attention biases no longer decay, by 1e-4 a step. That first shows in the fourth.
+  steps = 3 if name == "xlnet" else 4
+  got, want = (support.history(Path(x, name), "loss")[:steps] for x in ("stopped", "finished"))
+  assert_same(got, want)
+
+
+def test_finished_runs_are_found_finished_and_compared(stored, capsys):
+  for name, run in stored["runs"].items():
+    assert plmx.run(config_of(run), f"finished/{name}") == run["result"]
+  status, (report,), _ = support.command(capsys, "report", "finished")
+  assert status == 0 and len(report["groups"]) == len(RUNS)
+
+
+@pytest.mark.parametrize(
+  "folder", [*(f"finished/{name}" for name in RUNS[1:]), *(f"exports/{name}" for name in EXPORTS)]
+)
+def test_a_model_computes_what_it_did(stored, folder):
+  model, want = plmx.load(folder), stored["models"][folder]
+  assert_same(model.embed([stored["text"]])[0].tolist(), want["vector"])
+  if "record" in want:
+    assert_same(model.predict([want["record"]])[0], want["prediction"])
+
+
+def test_the_onnx_export_runs(stored):
+  runtime, model = support.need("onnxruntime"), plmx.load("finished/classify")
+  session = runtime.InferenceSession("exports/onnx/model.onnx")
+  ids = np.array([[2, 17, 6, 9, 12, 19, 18, 16, 3]])
+  assert model.decode(ids[0, 1:-1]) == stored["text"]
+  given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+  (logits,) = session.run(["logits"], {x.name: given[x.name] for x in session.get_inputs()})
+  want = stored["models"]["finished/classify"]["prediction"]
+  assert model.saved.head.labels[logits.argmax()] == want["label"]
+
+
+def test_vectors_and_anchors_open_whole(stored, capsys):
+  for source in ("exports/vectors", "finished/transe", "exports/orbax"):
+    output = source.replace("/", "_")
+    assert support.command(capsys, "export", source, "--format=vectors", "--output", output)[0] == 0
+    np.testing.assert_array_equal(
+      *(np.load(f"{x}/vectors.npy") for x in (output, "exports/vectors"))
+    )
+  flags = "--anchors=anchors", "--output=again.jsonl"
+  assert support.command(capsys, "link", "labels.jsonl", *flags)[0] == 0
+  assert (
+    "Q3" in (linked := Path("linked.jsonl").read_text())
+    and Path("again.jsonl").read_text() == linked
+  )

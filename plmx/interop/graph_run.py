@@ -68,7 +68,7 @@ def open_vectors(source: files.PathLike) -> EntityVectors:
     write_unit_vectors(folder, graph, params["entities"])
 
   checkpoint = sorted(filter(Path.is_file, native.newest_params(path).rglob("*")))
-  return vectors.cached(files.stamps(checkpoint), str(source), write)
+  return vectors.cached(files.contents(checkpoint), str(source), write)
 
 
 def titles_beside(source: files.PathLike) -> Path | None:

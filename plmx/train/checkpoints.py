@@ -1,18 +1,22 @@
 """A run's checkpoints: which to resume from, what goes into one, and which are kept."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from plmx import log
+from plmx import files, log, storage
 from plmx.errors import Error
-from plmx.interop.native import CHECKPOINTS, FROZEN, PARAMS
+from plmx.interop.native import BEST, CHECKPOINTS, FROZEN, PARAMS
 from plmx.tasks.base import Tree
 from plmx.train import hosts
 from plmx.train.shelf import Shelf
 from plmx.train.step import State
 from plmx.train.workdir import Workdir
+
+_UNSAVED = ".unsaved"  # In a run folder, until its first checkpoint is whole.
 
 
 def _items(state: State) -> dict[str, Tree]:
@@ -33,9 +37,32 @@ def require_finite(step: int, params: Tree) -> None:
 class Checkpoints:
   def __init__(self, workdir: Workdir) -> None:
     self._shelf, self._top = Shelf(workdir.root / CHECKPOINTS), Shelf(workdir.root)
+    self._workdir, self._mark = workdir, f"{workdir.root}/{_UNSAVED}"
 
   def steps(self) -> list[int]:
     return self._shelf.steps()
+
+  def await_first(self) -> None:
+    """Marks a new run. If it has died before, the weights of that attempt go."""
+    if self.are_awaited():
+      best = Shelf(self._workdir.root / BEST)
+      for step in best.steps():
+        best.remove(step)
+      if self._top.has(FROZEN):
+        self._top.remove(FROZEN)
+    elif self._workdir.is_remote:
+      storage.write(self._mark, b"")
+    else:
+      files.write_text(Path(self._mark), "")
+
+  def are_awaited(self) -> bool:
+    if self._workdir.is_remote:
+      return storage.read(self._mark) is not None
+    return Path(self._mark).exists()
+
+  def _unmark(self) -> None:
+    if self.are_awaited():
+      (storage.remove if self._workdir.is_remote else os.remove)(self._mark)
 
   def newest_whole(self) -> int:
     """The step to resume from, or 0. Newer checkpoints that are damaged are set aside."""
@@ -50,11 +77,12 @@ class Checkpoints:
         continue
       for newer, message in damaged.items():
         log.warn(f"{message} It is now {self._shelf.set_aside(newer)}, and step {step} is used.")
+      self._unmark()
       return step
     if damaged:
       raise Error(
-        f"{' '.join(damaged.values())} There is no whole one. Restore one from a copy, or remove "
-        f"{self._shelf.folder} to start again."
+        f"{' '.join(damaged.values())} There is no whole one. Restore one from a copy, or choose "
+        "another --workdir to start again."
       )
     return 0
 
@@ -66,6 +94,7 @@ class Checkpoints:
       self._top.wait()
 
     def prune() -> None:
+      self._unmark()
       for old in self.steps()[: -config.keep_checkpoints]:
         if not config.keep_every or old % config.keep_every:
           self._shelf.remove(old)

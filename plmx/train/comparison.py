@@ -134,4 +134,13 @@ def differences(groups: Sequence[Group]) -> list[dict[str, Any]]:
     if key != "seed" and (key in _PATHS or key not in known or not known[key].may_change)
     if len({repr(group.settings.get(key)) for group in groups}) > 1
   ]
-  return [{key: group.settings.get(key) for key in keys} for group in groups]
+  shown = [{key: group.settings.get(key) for key in keys} for group in groups]
+  if len(set(map(repr, shown))) == len(groups):
+    return shown
+  # One path can have held other data or weights for each.
+  hashes = [group.runs[0].fingerprints for group in groups]
+  for key in dict.fromkeys(key for each in hashes for key in each):
+    if len({each.get(key) for each in hashes}) > 1:
+      for settings, each in zip(shown, hashes, strict=True):
+        settings[f"{key} (content)"] = (each.get(key) or "")[:8] or None
+  return shown

@@ -19,6 +19,7 @@ from plmx.train.trainer import Trainer
 from plmx.train.workdir import Workdir
 
 _MOST_SKIPPED_IN_A_ROW = 30  # More than float16 needs to bring its loss scale down to 1.
+_STEPS_OF_GRACE = 100  # A long run is not judged by fewer.
 _OVERDUE = 1  # Below every signal's number, with which it shares a poll.
 
 
@@ -58,6 +59,25 @@ class _Calendar:
     return self.logs(step) or self.saves(step)
 
 
+def _check_progress(config: Any, step: int, in_a_row: int, skipped: int) -> None:
+  """Names a step that was skipped, and ends a run that is not learning."""
+  if not in_a_row:
+    return
+  way_out = "Lower optimizer.learning_rate, check the data, or set model.dtype=float32."
+  remedy = " The loss scale is halved." if config.model.dtype == "float16" else ""
+  log.warn(f"Step {step} is skipped, because its loss or gradient is not finite.{remedy}")
+  if in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+    raise Error(
+      f"The loss or gradient was not finite in the {in_a_row} steps up to step {step}, so none "
+      f"was applied. {way_out}"
+    )
+  if 2 * skipped > max(step, min(config.steps, _STEPS_OF_GRACE)):
+    raise Error(
+      f"{skipped:,} of the first {step:,} steps were skipped, because their loss or gradient was "
+      f"not finite. {way_out}"
+    )
+
+
 def _final_scores(
   trainer: Trainer, best: Best, params: Tree, frozen: Tree, scores: dict[str, float]
 ) -> dict[str, Any]:
@@ -93,17 +113,14 @@ def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
     if trainer.starts_pretrained and (scores := trainer.evaluate(state.params, frozen)):
       progress.show_evaluation(0, scores)
       records.write(0, scores)
+      best.offer(0, state.params, scores)
 
     def pauses(step: int) -> bool:
       return calendar.pauses(step) or step == first + 1 or profile.turns_at(step)
 
     for done in closing(run_steps(trainer, state, frozen, first, last, pauses)):
       step, metrics = done.step, done.metrics
-      if metrics.pop("skipped_in_a_row") >= _MOST_SKIPPED_IN_A_ROW:
-        raise Error(
-          f"The loss or gradient was not finite in the {_MOST_SKIPPED_IN_A_ROW} steps up to step "
-          f"{step}, so none was applied. Lower optimizer.learning_rate, or set model.dtype=float32."
-        )
+      _check_progress(config, step, metrics.pop("skipped_in_a_row"), metrics["skipped_steps"])
       evaluates, logs = calendar.evaluates(step), calendar.logs(step)
       pace.add(done.tokens, done.seconds, done.waiting, done.share)
       progress.show(step, metrics["loss"], pace, logs)
@@ -120,7 +137,7 @@ def train(trainer: Trainer, workdir: Workdir, first: int, last: int) -> None:
           best.offer(step, done.state.params, scores)
         ends = step == config.steps
         result = _final_scores(trainer, best, done.state.params, frozen, scores) if ends else scores
-        records.write_result(step, result)
+        records.write_result(step, result | {"skipped_steps": metrics["skipped_steps"]})
       if logs:
         # The scores at `stop_at_step` stay out, so that the history equals an unbroken run's.
         rate = trainer.learning_rate(max(step - 1 - int(metrics["skipped_steps"]), 0))

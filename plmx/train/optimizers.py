@@ -61,7 +61,8 @@ def _names(path: tuple) -> tuple[str, ...]:
 
 def _decays(path: tuple) -> bool:
   """True for all but biases and norm scales, which are known by name."""
-  return _names(path[-1:]) not in (("bias",), ("scale",))
+  name = "".join(_names(path[-1:]))
+  return name not in ("bias", "scale") and not name.endswith("_bias")
 
 
 def is_decayed(params: Tree) -> Tree:

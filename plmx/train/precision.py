@@ -1,7 +1,9 @@
 """Mixed precision: the type for a device, and what happens when a gradient is not finite."""
 
+import contextlib
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -16,6 +18,11 @@ def automatic_dtype(device: Any) -> str:
   capability = str(getattr(device, "compute_capability", ""))
   is_old_nvidia = capability.replace(".", "").isdigit() and float(capability) < 8
   return "float16" if is_old_nvidia else "bfloat16"
+
+
+def exact_products(dtype: str) -> contextlib.AbstractContextManager:
+  """By default, a GPU multiplies float32 with 11 bits of each number, and a TPU with 8."""
+  return jax.default_matmul_precision("highest") if dtype == "float32" else contextlib.nullcontext()
 
 
 class Guard(NamedTuple):

@@ -5,9 +5,11 @@ from typing import Any
 import jax
 
 from plmx import files, log
+from plmx.errors import Error
 from plmx.tasks.base import Task
 from plmx.train import hardware, hosts, loop, optimizers, run_folder
 from plmx.train.checkpoints import Checkpoints
+from plmx.train.history import read_history
 from plmx.train.progress import duration
 from plmx.train.stepping import new_pace
 from plmx.train.trainer import Trainer, make_task
@@ -42,11 +44,29 @@ def _announce(trainer: Trainer) -> None:
     )
 
 
-def _has_a_model(workdir: Workdir) -> bool:
-  """Whether its own weights can stand in for `init_from`. Refuses a folder that is no run's."""
+def _stored(workdir: Workdir) -> tuple[dict[str, Any] | None, bool]:
+  """Its record, and whether its own weights can stand in for `init_from`."""
   workdir.pull()
   record = run_folder.read_record(workdir.local, str(workdir))
-  return bool(record and record.get("init_from") and Checkpoints(workdir).steps())
+  return record, bool(record and record.get("init_from") and Checkpoints(workdir).steps())
+
+
+def _steps_done(workdir: Workdir, steps: int) -> int:
+  """Only a run that died before its first checkpoint starts again."""
+  checkpoints = Checkpoints(workdir)
+  if step := checkpoints.newest_whole():
+    return step
+  if checkpoints.are_awaited():
+    return 0
+  result = workdir.local / run_folder.RESULT
+  if result.exists() and files.read_object(result).get("step") == steps:
+    return steps
+  if not (history := read_history(workdir.local)):
+    return 0
+  raise Error(
+    f"{workdir} has a history up to step {history[-1]['step']:,}, but no checkpoint. Put its "
+    "checkpoints back to go on, or choose another --workdir to start again."
+  )
 
 
 def _adopt(workdir: Workdir, task: Task, devices: str) -> None:
@@ -54,23 +74,28 @@ def _adopt(workdir: Workdir, task: Task, devices: str) -> None:
     run_folder.adopt(str(workdir), record, task, devices)
 
 
-def _record(workdir: Workdir, task: Task, devices: str) -> None:
-  run_folder.write_record(workdir.local, task, devices)
-  task.save_assets(workdir.local)
+def _record(workdir: Workdir, trainer: Trainer, devices: str, resumes: bool) -> None:
+  start = trainer.start_fingerprint()
+  run_folder.write_record(workdir.local, trainer.task, devices, start, resumes)
+  with files.writing(workdir.local):
+    trainer.task.save_assets(workdir.local)
   workdir.push()
+  if not resumes:
+    Checkpoints(workdir).await_first()
 
 
 def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
   """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
   place = Workdir(workdir)
-  resumes = hosts.on_leader(lambda: _has_a_model(place))  # Before any data is prepared.
+  record, resumes = hosts.on_leader(lambda: _stored(place))  # Before any data is prepared.
+  config = run_folder.with_its_defaults(config, record)
   task, mesh = hosts.on_each(lambda: make_task(config, str(place) if resumes else None))
   config, devices = task.config, hardware.describe_devices(mesh)
   if jax.process_count() > 1:
     hosts.require_same(run_folder.identity(task))
   with place.claimed():
     hosts.settle(config, lambda: _adopt(place, task, devices) if hosts.is_leader() else None)
-    first = hosts.on_leader(Checkpoints(place).newest_whole)
+    first = hosts.on_leader(lambda: _steps_done(place, config.steps))
     last = min(config.stop_at_step or config.steps, config.steps)
     if first >= config.steps:
       log.info(f"{place} has already finished its {config.steps} steps.")
@@ -80,7 +105,7 @@ def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
       if first:
         log.info(f"Resuming {place} from step {first}.")
       trainer = Trainer(task, mesh, resumes=first > 0)
-      hosts.on_leader(lambda: _record(place, task, devices))
+      hosts.on_leader(lambda: _record(place, trainer, devices, resumes=first > 0))
       _announce(trainer)
       loop.train(trainer, place, first, last)
       log.info(f"The curves are in {place}/report.html")

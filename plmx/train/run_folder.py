@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import plmx
-from plmx import files, plugins
+from plmx import files, log, plugins, user_code
 from plmx.config.flat import flatten, to_plain
 from plmx.config.keys import all_settings
+from plmx.config.setting import UNCHANGED, Setting
 from plmx.errors import Error
 from plmx.tasks.base import Task
 
-FORMAT, FORMAT_VERSION = "run folder", 1
+FORMAT, FORMAT_VERSION = "run folder", 2
 CONFIG, RESULT = "config.json", "result.json"
+START = "init_from"  # Among the fingerprints, that of the weights which the run started from.
 _HEADER = ("format", "format_version", "plmx_version", "devices", "fingerprints", "best_by")
 _FOR_THESE_DEVICES = {
   "microbatch_size": 0,
@@ -27,7 +29,9 @@ def read_record(workdir: Path, name: str | None = None) -> dict[str, Any] | None
   """The folder's config.json, or None if the folder is new."""
   if (workdir / CONFIG).exists():
     return files.read_versioned(workdir / CONFIG, FORMAT, FORMAT_VERSION)
-  if workdir.is_file() or any(not path.name.startswith(".") for path in workdir.glob("*")):
+  if workdir.is_file() or any(
+    not path.name.startswith((".", files.OF_THE_DISK)) for path in workdir.glob("*")
+  ):
     raise Error(
       f"{name or workdir} exists, but is neither a run folder nor empty. Choose another --workdir."
     )
@@ -35,13 +39,11 @@ def read_record(workdir: Path, name: str | None = None) -> dict[str, Any] | None
 
 
 def _fingerprints(task: Task) -> dict[str, str | None]:
-  settings = all_settings()
-  code = {
-    key: plugins.fingerprint(plugins.load_custom(key, value))
-    for key, value in flatten(task.config).items()
-    if key in settings and settings[key].is_code and plugins.is_custom(value)
-  }
-  return {**task.fingerprints(), **code}
+  settings, found = all_settings(), dict[str, str | None](task.fingerprints())
+  for key, value in flatten(task.config).items():
+    if callable(value) or (key in settings and settings[key].is_code and plugins.is_custom(value)):
+      found |= user_code.fingerprints(key, plugins.load_custom(key, value))
+  return found
 
 
 def identity(task: Task) -> dict[str, Any]:
@@ -52,16 +54,47 @@ def identity(task: Task) -> dict[str, Any]:
   return {"plmx's version": plmx.__version__, **settings, **contents}
 
 
-def write_record(workdir: Path, task: Task, devices: str) -> None:
-  header = (FORMAT, FORMAT_VERSION, plmx.__version__, devices, _fingerprints(task), task.best_by)
+def write_record(workdir: Path, task: Task, devices: str, start: str | None, resumes: bool) -> None:
+  """A run that `resumes` keeps the version that it began with, and its start's fingerprint."""
+  version = FORMAT_VERSION
+  if resumes and (before := read_record(workdir)):
+    version, start = before["format_version"], before["fingerprints"].get(START)
+  fingerprints = _fingerprints(task) | ({START: start} if start else {})
+  header = (FORMAT, version, plmx.__version__, devices, fingerprints, task.best_by)
   files.write_json(
     workdir / CONFIG, dict(zip(_HEADER, header, strict=True)) | to_plain(task.config)
   )
 
 
+def with_its_defaults(config: Any, record: dict[str, Any] | None) -> Any:
+  """`config`, for a run that began before some defaults changed, and before some keys came."""
+  if not record or record["format_version"] > 1:
+    return config
+  stored, now, settings = stored_settings(record), flatten(config), all_settings()
+  kept = {
+    key: stored.get(key, settings[key].in_version_1)
+    for key in now
+    if key in settings and settings[key].in_version_1 is not UNCHANGED
+  }
+  kept = {key: value for key, value in kept.items() if value != now[key]}
+  if kept:
+    listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+    log.info(f"An earlier release began this run, so it keeps {listed}.")
+  config = config.copy_and_resolve_references()
+  config.update_from_flattened_dict(kept)
+  return config
+
+
 def stored_settings(record: dict[str, Any]) -> dict[str, Any]:
   """By dotted key."""
   return flatten({key: value for key, value in record.items() if key not in _HEADER})
+
+
+def _before_it_came(setting: Setting | None) -> Any:
+  """The value of a key in a run that is older than the key."""
+  if setting is None:
+    return None
+  return setting.default if setting.in_version_1 is UNCHANGED else setting.in_version_1
 
 
 def adopt(workdir: str, record: dict[str, Any], task: Task, devices: str) -> None:
@@ -84,9 +117,7 @@ def adopt(workdir: str, record: dict[str, Any], task: Task, devices: str) -> Non
   changes = []
   for key, value in now.items():
     setting = settings.get(key)
-    before = stored.get(
-      key, setting.default if setting else None
-    )  # The key may be newer than the run.
+    before = stored.get(key, _before_it_came(setting))
     own_code = (
       setting and setting.is_code and (plugins.is_custom(value) or plugins.is_custom(before))
     )
@@ -94,7 +125,9 @@ def adopt(workdir: str, record: dict[str, Any], task: Task, devices: str) -> Non
       changes.append(f"{key} was {before!r}, and is now {value!r}")
   for key, value in _fingerprints(task).items():
     before = record["fingerprints"].get(key)
-    if before and value and before != value:
+    if before and value and before != value and key not in now:
+      changes.append(f"{key} has changed")
+    elif before and value and before != value:
       changes.append(
         f"{key} has other content: it was {stored.get(key)!r} ({before[:8]}), and is now "
         f"{now.get(key)!r} ({value[:8]})"

@@ -13,7 +13,7 @@ from plmx.errors import Error
 from plmx.kernels import mesh
 from plmx.tasks.base import Batch, Context, Output, Task, Tree
 from plmx.train.optimizers import Optimizer, Rates, make_schedule
-from plmx.train.precision import Guard
+from plmx.train.precision import Guard, exact_products
 
 Scalars = dict[str, Float[Array, ""]]
 
@@ -170,12 +170,13 @@ def train_step(
   """A step whose gradient is not finite changes nothing but the guard."""
   context, scale = Context(True, frozen, shared, state.carry), state.guard.scale
   dtype = task.config.model.dtype
+  with exact_products(dtype):
+    grads, metrics, carry = gradients(
+      task, passes, state.params, batch, context, scale if dtype == "float16" else 1.0
+    )
   if dtype == "float16":
-    grads, metrics, carry = gradients(task, passes, state.params, batch, context, scale)
     grads = jax.tree.map(lambda g: g / scale, grads)  # Before clipping.
     metrics["loss_scale"] = scale
-  else:
-    grads, metrics, carry = gradients(task, passes, state.params, batch, context)
   optimizer = optimizer_of(task, rates, state.params)
   has_loss = jnp.isfinite(metrics["loss"])
   params, moments, norm = optimizer.step(state.params, state.optimizer, grads, has_loss)
@@ -188,7 +189,8 @@ def train_step(
 
 def eval_step(task: Task, params: Tree, frozen: Tree, batch: Batch, shared: Tree) -> dict[str, Any]:
   """Each row's sums, weights and outputs."""
-  output = _forward(task, params, batch, Context(False, frozen, shared, None))
+  with exact_products(task.config.model.dtype):
+    output = _forward(task, params, batch, Context(False, frozen, shared, None))
   return {
     "losses": dict(output.losses),
     "metrics": dict(output.metrics),

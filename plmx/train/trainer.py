@@ -1,6 +1,7 @@
 """A task on devices that are here: its state, its batches, its steps and its evaluation."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,14 @@ class Trainer(Program):
   @property
   def starts_pretrained(self) -> bool:
     return bool(self._given)
+
+  def start_fingerprint(self) -> str | None:
+    """Of the weights that a new run takes from elsewhere."""
+    digest = hashlib.sha256()
+    for path, array in sorted(self._given.items()):
+      digest.update(f"{path}{array.shape}".encode())
+      digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest() if self._given else None
 
   def inputs(self, step: int, spare: int = 0) -> Inputs:
     rows, share = self.rows(step, self._rows, spare)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 
 from plmx import storage
 from plmx.launch import bundle, pins
+from plmx.launch.order import Order
 from tests import support
 from tests.launch.conftest import AWKWARD
 
@@ -53,6 +55,23 @@ def test_a_dry_run_writes_nothing_and_its_script_quotes_everything(project, caps
   said = subprocess.check_output(["bash", "-c", program], text=True).splitlines()
   assert {str(project / AWKWARD), f"--config.init_from={AWKWARD}"} < set(said)
   assert sorted(project.iterdir()) == before
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_what_git_ignores_stays_at_home_and_a_dry_run_lists_the_rest(project, is_repository):
+  if not shutil.which("git"):
+    support.missing("needs git")
+  if is_repository:
+    subprocess.run(["git", "init", "--quiet"], check=True)
+  (project / "keys").mkdir()
+  (project / ".gitignore").write_text("secret*.py\nkeys/\n")
+  for name in ("secret one.py", "keys/cloud.py", "open.py"):
+    (project / name).write_text("")
+  code = bundle.collect("glue:mrpc", "tpu")
+  shown = Order([], bundle=code).show()
+  assert shown["shipped"] == sorted(code.files) and shown["shipped_files"] == len(code.files)
+  own = [name.removeprefix("code/") for name in shown["shipped"] if name.startswith("code/")]
+  assert own == ["_experiment/glue.py", "open.py", "own_masks.py"]
 
 
 def test_a_gpu_launch_installs_the_kernels_and_frees_pins_that_they_rule_out(project, monkeypatch):

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -38,12 +36,24 @@ class EntityVectors:
   def __init__(self, folder: Path, source: str | None = None) -> None:
     self.folder, self.source = folder, source or str(folder)
     self.manifest = files.read_versioned(folder / MANIFEST, FORMAT, FORMAT_VERSION)
+
+  @functools.cached_property
+  def array(self) -> Float[np.ndarray, "N W"]:
+    path = self.folder / ARRAY
     try:
-      self.array: Float[np.ndarray, "N W"] = np.load(folder / ARRAY, mmap_mode="r")
-      if list(self.array.shape) != self.manifest["shape"]:
-        raise ValueError(f"its shape is {list(self.array.shape)}, not {self.manifest['shape']}")
-    except (OSError, ValueError, EOFError) as error:
-      raise Error(f"{folder / ARRAY} is missing or damaged ({error}). Copy it again.") from None
+      array = np.load(path, mmap_mode="r")
+      if (list(array.shape), array.dtype) != (self.manifest["shape"], np.float32):
+        raise ValueError(
+          f"it is {array.dtype}{list(array.shape)}, not float32{self.manifest['shape']}"
+        )
+      if (
+        not array.flags.c_contiguous
+        or hashlib.sha256(array.data).hexdigest() != self.manifest["values_sha256"]
+      ):
+        raise ValueError("it does not match its checksum")
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
+      raise Error(f"{path} is missing or damaged ({error}). Copy it again.") from None
+    return array
 
   @property
   def width(self) -> int:
@@ -68,12 +78,8 @@ class EntityVectors:
     return vectors
 
   def copy_to(self, folder: Path) -> None:
-    """By hard links where it can, since the table may be gigabytes and never changes."""
-    for name in (ARRAY, IDS, MANIFEST):
-      try:
-        os.link(self.folder / name, folder / name)
-      except OSError:
-        shutil.copyfile(self.folder / name, folder / name)
+    """Checks both first, so that no damage is handed on."""
+    write_vectors(folder, self.ids, self.array)
 
 
 def cached(identity: object, source: str, write: Callable[[Path], None]) -> EntityVectors:
@@ -139,5 +145,5 @@ def open_vectors(path: Path) -> EntityVectors:
       f"{path} holds no entity vectors. Give a TransE run, its export, a folder with entity2id.txt "
       "and entity2vec.vec, or a text file with an id and its numbers on each line."
     )
-  identity = files.stamps(filter(None, (text, numbering)))
+  identity = files.contents(filter(None, (text, numbering)))
   return cached(identity, str(path), functools.partial(_convert, text, numbering))
