@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 
 import plmx
 from plmx.inference.model import Model
@@ -60,7 +61,7 @@ def assert_same(got, want):
     for pair in zip(got, want, strict=True):
       assert_same(*pair)
   else:
-    assert got == pytest.approx(want, rel=1e-5, abs=1e-5)
+    assert got == (pytest.approx(want, rel=1e-5, abs=1e-5) if isinstance(want, float) else want)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -98,8 +99,8 @@ def test_the_onnx_export_runs(stored):
   assert model.decode(ids[0, 1:-1]) == stored["text"]
   given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
   (logits,) = session.run(["logits"], {x.name: given[x.name] for x in session.get_inputs()})
-  want = stored["models"]["finished/classify"]["prediction"]
-  assert model.saved.head.labels[logits.argmax()] == want["label"]
+  want = stored["models"]["finished/classify"]["prediction"]["scores"]
+  assert_same(scipy.special.softmax(logits[0]).tolist(), list(want.values()))
 
 
 def test_vectors_and_anchors_open_whole(stored, capsys):
