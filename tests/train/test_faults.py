@@ -91,7 +91,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(stopped, tmp_path, monk
     patch.setattr(checksums, "seal", full)
     plmx.run(config, workdir)
   assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["2", "3"]
-  assert plmx.run(config, workdir) == {"step": 4}
+  assert plmx.run(config, workdir) == {"step": 4, "skipped_steps": 0}
 
 
 def test_the_last_few_and_every_kth_are_kept_and_a_trace_is_taken(tmp_path):
