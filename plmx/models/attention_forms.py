@@ -32,7 +32,8 @@ def _backend(config: EncoderConfig) -> Backend:
       f"{suggestion(str(form), ('auto', *backends.NAMES))} Your own is module:name."
     )
   if form not in list(forms):
-    names = f"forms {', '.join(forms)}" if len(forms) > 1 else f"{', '.join(forms)} form"
+    *others, last = forms
+    names = f"forms {', '.join(others)} and {last}" if others else f"{last} form"
     raise Error(
       f"model.encoder={config.encoder} has only the {names}, but model.attention is {form}. "
       "Set model.attention=auto."
