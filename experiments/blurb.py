@@ -5,7 +5,8 @@ python -m plmx.main --config experiments/blurb.py:ncbi --config.init_from=MODEL 
 
 The data is at microsoft.github.io/BLURB, and as the authors prepared it at
 github.com/michiyasunaga/LinkBERT. For PubMedQA's own release, give ori_pqal.json as data.path and
-test_ground_truth.json as data.test_path.
+test_ground_truth.json as data.test_path. The first includes the test set, which is left out of
+training.
 """
 
 from plmx.config import defaults, recipes
@@ -41,7 +42,6 @@ def get_config(variant: str = "ncbi") -> defaults.Config:
   config = recipes.linkbert_finetuning(kind, length, base if task == variant else large)
   if variant in ("jnlpba_large", "biosses_large"):
     recipes.use_roberta_adam(config)
-  config.data.drop_overlap = task == "pubmedqa"  # Its one labelled file includes the test set.
   config.task.metric = _METRICS.get(task, "f1")
   config.task.benchmark = f"blurb/{task}"
   return config

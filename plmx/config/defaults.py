@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from plmx.config.keys import contrastive as contrastive_keys
-from plmx.config.keys import data, encoder, entities, prompts, start, trainer
+from plmx.config.keys import data, encoder, entities, overlap, prompts, start, trainer
 from plmx.config.keys import finetuning as finetuning_keys
 from plmx.config.keys import graph as graph_keys
 from plmx.config.keys import pretraining as pretraining_keys
@@ -24,7 +24,8 @@ _FILE_KEYS = (
   "data.text_columns",
 )
 _PATHS = ("data.path", "data.eval_path", "data.test_path")
-TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS
+_DROP_OVERLAP = {"data.drop_overlap": overlap.SETTINGS["data.drop_overlap"]}
+TEXT = trainer.SETTINGS | encoder.SETTINGS | start.SETTINGS | data.SETTINGS | _DROP_OVERLAP
 TEXT |= entities.SETTINGS | prompts.SETTINGS
 
 
@@ -64,7 +65,7 @@ def pretraining(encoder: str, size: str) -> Config:
 def graph() -> Config:
   """TransE."""
   paths = {key: (data.SETTINGS | finetuning_keys.SETTINGS)[key] for key in _PATHS}
-  config = from_settings(trainer.SETTINGS | paths | graph_keys.SETTINGS)
+  config = from_settings(trainer.SETTINGS | paths | _DROP_OVERLAP | graph_keys.SETTINGS)
   config.task.kind = "transe"
   return config
 
@@ -83,7 +84,7 @@ def contrastive() -> Config:
 
 def finetuning(kind: Any) -> Config:
   """Three epochs on the encoder that `init_from` brings. With none, it is a new tiny BERT."""
-  config = from_settings(TEXT | finetuning_keys.SETTINGS)
+  config = from_settings(TEXT | overlap.SETTINGS | finetuning_keys.SETTINGS)
   config.task.kind = kind
   config.model.encoder = "auto"
   config.model.update(SIZES["tiny"])

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from plmx.data.corpus import Corpus
 
@@ -21,6 +21,10 @@ class Documents:
 
   def __len__(self) -> int:
     return len(self.numbers)
+
+  def hold(self, places: Int[np.ndarray, "*N"]) -> Bool[np.ndarray, "*N"]:
+    """Whether each of these places in the corpus's tokens is in one of the documents."""
+    return np.isin(np.searchsorted(self.corpus.token_bounds, places, "right") - 1, self.numbers)
 
 
 @dataclasses.dataclass(frozen=True)

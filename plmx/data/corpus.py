@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8, UInt64
 
 from plmx import files, log
+from plmx.data.overlap import Ranges, sketches
 from plmx.data.tokenizer import Tokenizer
 from plmx.data.tokenizer_files import load_tokenizer
 from plmx.errors import Error
@@ -154,8 +155,17 @@ class Corpus:
     """A hash of the content, which is the same wherever the corpus lies."""
     return hashlib.sha256(json.dumps(self.manifest["columns"], sort_keys=True).encode()).hexdigest()
 
+  def texts(self, documents: Int[np.ndarray, "N"]) -> Ranges:
+    return Ranges(self.tokens, self.token_bounds[documents], self.token_bounds[documents + 1])
+
   def split(self, fraction: float) -> tuple[Int[np.ndarray, "train"], Int[np.ndarray, "held_out"]]:
-    """The documents to train on, and those held out: the ones whose ids hash lowest."""
+    """The documents to train on, and those held out: the ones whose ids hash lowest.
+
+    Among documents that share an id the text decides, so that their order still does not matter.
+    """
     count = min(max(round(fraction * self.num_documents), 2), _MOST_HELD_OUT, self.num_documents)
-    held_out = self.id_hashes <= np.partition(self.id_hashes, count - 1)[count - 1]
+    last = np.partition(self.id_hashes, count - 1)[count - 1]
+    held_out, tied = self.id_hashes < last, np.flatnonzero(self.id_hashes == last)
+    order = np.argsort(sketches(self.texts(tied)), kind="stable")
+    held_out[tied[order[: count - held_out.sum()]]] = True
     return np.flatnonzero(~held_out), np.flatnonzero(held_out)

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from plmx.data.chunks import Chunks, Documents
-from plmx.data.corpus import Corpus
 from plmx.data.graph import LinkOptions
 from plmx.data.layout import Rows
 from plmx.data.masking import Candidates, Masking
@@ -25,7 +24,7 @@ class Annotator(Protocol):
   def select(self, documents: Documents, chunks: Chunks) -> Chunks:
     """The chunks that are worth a row."""
 
-  def annotate(self, corpus: Corpus, rows: Rows) -> dict[str, np.ndarray]: ...
+  def annotate(self, documents: Documents, rows: Rows) -> dict[str, np.ndarray]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,12 +72,14 @@ class Sampler:
     rows = self.layout.assemble(self._corpus.tokens, segments.spans, length)
     columns = np.arange(length, dtype=np.int32)
     corrupted = self._corrupt(rows.ids, self._choose(rows, random), random)
-    if self.pairs.documents.is_held_out:
-      corrupted["is_target"] &= self._is_own(rows, corrupted["target_positions"])
+    documents = self.pairs.documents
+    if documents.is_held_out:  # B may be from a training document, whose words must not be scored.
+      sources = np.take_along_axis(rows.sources, corrupted["target_positions"], axis=1)
+      corrupted["is_target"] &= documents.hold(sources)
     annotator = self._recipe.annotator
     return {
       **corrupted,
-      **(annotator.annotate(self._corpus, rows) if annotator else {}),
+      **(annotator.annotate(documents, rows) if annotator else {}),
       "type_ids": rows.type_ids,
       "segment_ids": (columns < rows.lengths[:, None]).astype(np.int32),
       "position_ids": np.tile(columns, (len(counters), 1)),
@@ -91,11 +92,6 @@ class Sampler:
 
   def _documents_at(self, places: Int[np.ndarray, "B N"]) -> Int[np.ndarray, "B N"]:
     return (np.searchsorted(self._corpus.token_bounds, places, side="right") - 1).astype(np.int32)
-
-  def _is_own(self, rows: Rows, positions: Int[np.ndarray, "B P"]) -> Bool[np.ndarray, "B P"]:
-    """A held-out row may have its B from a training document, whose words must not be scored."""
-    documents = self._documents_at(np.take_along_axis(rows.sources, positions, axis=1))
-    return np.isin(documents, self.pairs.documents.numbers)
 
   def _choose(self, rows: Rows, random: RowRandom) -> Bool[np.ndarray, "B L"]:
     recipe, allowed = self._recipe, rows.sources >= 0

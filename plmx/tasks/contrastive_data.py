@@ -1,22 +1,28 @@
 """From the `data.*` settings to the texts that embeddings are trained, chosen and tested on."""
 
+import filecmp
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from plmx import log
-from plmx.data.corpus import is_corpus
+from plmx.data import overlap
+from plmx.data.corpus import Corpus, is_corpus
 from plmx.data.embeddings import retrieval, views
 from plmx.data.embeddings.benchmark import Benchmark
 from plmx.data.embeddings.similarity import read_similarity
 from plmx.data.task_files import splits
 from plmx.data.task_files.records import Options
-from plmx.data.task_rows import Pieces
+from plmx.data.task_files.texts import Texts
+from plmx.data.task_rows import Pieces, tokenize
 from plmx.data.tokenizer import Tokenizer
 from plmx.data_pipelines import sample
 from plmx.data_pipelines.cache import open_corpus
 from plmx.errors import Error
+from plmx.tasks import leaks
 from plmx.tasks.finetuning.splits import reading_options
 from plmx.tasks.text import new_tokenizer
 
@@ -30,33 +36,96 @@ class Data(NamedTuple):
   test: Benchmark | None
 
 
+class _Source(NamedTuple):
+  tokenizer: Tokenizer
+  views: list[Pieces]
+  pairs: list[Any]  # The texts of those that are held out.
+  scored: list[overlap.Ranges]  # The tokens of their anchors and positives.
+
+
+def _ranges(pieces: Pieces) -> overlap.Ranges:
+  return overlap.Ranges(pieces.ids, pieces.starts, pieces.stops)
+
+
 def _benchmark(path: Any, split: str) -> Benchmark | None:
   if path and retrieval.is_retrieval(path):
     return retrieval.read_retrieval(path, split)
   return read_similarity(path, Options()) if path else None
 
 
-def _from_file(config: Any, tokenizer: Tokenizer | None) -> tuple[Tokenizer, list[Pieces], list]:
+def _families(examples: Sequence[Texts], tokenizer: Tokenizer, most: float) -> list[int]:
+  """A number for each pair, which those that share an anchor or a positive have in common.
+
+  Such chains can join most of a file. A family of over `most` pairs is parted by anchor.
+  """
+  import scipy.sparse.csgraph
+
+  keys = overlap.text_keys(tokenizer, (text for e in examples for text in e.texts[:2]))
+  numbers = {key: n for n, key in enumerate(dict.fromkeys(keys.values()))}
+  anchors, positives = np.array([[numbers[keys[t]] for t in e.texts[:2]] for e in examples]).T
+  size = len(numbers)
+  graph = scipy.sparse.coo_array((np.ones(len(anchors)), (anchors, positives)), (size, size))
+  families = scipy.sparse.csgraph.connected_components(graph, directed=False)[1][anchors]
+  return np.where(np.bincount(families)[families] > most, size + anchors, families).tolist()
+
+
+def _from_file(config: Any, tokenizer: Tokenizer | None) -> _Source:
   examples = views.read_views(config.data.path, reading_options(config.data))
-  held_out = examples[:0]
+  held_out, families = examples[:0], None
   if not config.data.eval_path and len(examples[0].texts) > 1:
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(examples))
-    examples, held_out = splits.split_off(examples, share, 0)
+    if config.data.drop_overlap:  # Holding out whole families leaves less to drop.
+      comparing = tokenizer or new_tokenizer(config, examples)
+      families = _families(examples, comparing, share * len(examples))
+    examples, held_out = splits.split_off(examples, share, 0, families)
   tokenizer = tokenizer or new_tokenizer(config, examples)
-  return tokenizer, views.file_views(examples, tokenizer), [e.texts for e in held_out]
+  scored = [_ranges(tokenize(tokenizer, [text for e in held_out for text in e.texts[:2]]))]
+  pairs = [example.texts for example in held_out]
+  return _Source(tokenizer, views.file_views(examples, tokenizer), pairs, scored if pairs else [])
 
 
-def _from_corpus(config: Any, tokenizer: Tokenizer | None) -> tuple[Tokenizer, list[Pieces], list]:
+def _rarest_links(corpus: Corpus, sources: Pieces, targets: Pieces) -> Int[np.ndarray, "N"]:
+  """Each source's link to its least linked target, since training loses every link to that."""
+  documents = np.searchsorted(corpus.token_bounds, targets.starts)
+  order = np.lexsort((np.bincount(corpus.links)[documents], sources.starts))
+  return order[np.diff(sources.starts[order], prepend=-1) > 0]
+
+
+def _from_corpus(config: Any, tokenizer: Tokenizer | None) -> _Source:
   data = config.data
   corpus = open_corpus(data.path, tokenizer, config.model.vocab_size, data.tokenizer_kind)
-  train, pairs = np.arange(corpus.num_documents), []
+  train, pairs, scored = np.arange(corpus.num_documents), [], []
   if not data.eval_path and data.views != "sentences":
     train, held_out = corpus.split(_HELD_OUT_SHARE)
     sides = views.corpus_views(corpus, held_out, data.views)
-    for n in range(0, len(sides[0].starts), len(sides[0].starts) // _MOST_HELD_OUT + 1):
+    chosen = np.arange(len(sides[0].starts))
+    if data.views == "links" and data.drop_overlap:
+      chosen = _rarest_links(corpus, *sides)
+    chosen = chosen[:: len(chosen) // _MOST_HELD_OUT + 1]
+    for n in chosen:
       ids = (side.ids[side.starts[n] : side.stops[n]][: data.seq_len].tolist() for side in sides)
       pairs.append(list(map(corpus.tokenizer.backend.decode, ids)))
-  return corpus.tokenizer, views.corpus_views(corpus, train, data.views), pairs
+    scored = [_ranges(side).take(chosen) for side in sides]
+  return _Source(corpus.tokenizer, views.corpus_views(corpus, train, data.views), pairs, scored)
+
+
+def _is_copy(path: Any, other: Any) -> bool:
+  are_files = all(name and os.path.isfile(name) for name in (path, other))
+  return are_files and filecmp.cmp(path, other, shallow=False)
+
+
+def _without_scored(data: Any, source: _Source, given: dict[str, Benchmark | None]) -> list[Pieces]:
+  """The views of the rows that hold no scored text, in any of their places."""
+  scored = list(source.scored)
+  for key, benchmark in given.items():
+    if benchmark and _is_copy(data.path, data[key]):
+      leaks.announce_training_scores(f"data.{key}")
+    elif benchmark:
+      scored.append(_ranges(tokenize(source.tokenizer, benchmark.scored_texts)))
+  is_scored = np.any([overlap.among(_ranges(view), scored) for view in source.views], axis=0)
+  rows = ("sentences", "pairs", "triplets")[len(source.views) - 1]
+  kept = leaks.rows_to_train_on(is_scored, data.drop_overlap, rows)
+  return [views.take(view, kept) for view in source.views]
 
 
 def load_data(config: Any, tokenizer: Tokenizer | None) -> Data:
@@ -74,9 +143,9 @@ def load_data(config: Any, tokenizer: Tokenizer | None) -> Data:
   if data.views == "columns" and (data.path is None or is_corpus(data.path)):
     data.views = "sentences"
   dev, test = _benchmark(data.eval_path, "dev"), _benchmark(data.test_path, "test")
-  tokenizer, found, pairs = (_from_file if data.views == "columns" else _from_corpus)(
-    config, tokenizer
-  )
+  source = (_from_file if data.views == "columns" else _from_corpus)(config, tokenizer)
+  tokenizer, pairs = source.tokenizer, source.pairs
+  found = _without_scored(data, source, {"eval_path": dev, "test_path": test})
   if len(found[0].starts) < 2:
     raise Error(
       f"{data.path} gives {len(found[0].starts)} row(s) with data.views={data.views}, but a "

@@ -1,5 +1,6 @@
 """From the `data.*` settings to the documents that a task trains and evaluates on."""
 
+import dataclasses
 import hashlib
 import math
 import os
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from plmx import log
+from plmx.data import overlap
 from plmx.data.chunks import Documents
 from plmx.data.corpus import Corpus
 from plmx.data.mixture import Mixture, Stream
+from plmx.data.pairs.balance import check_balance
 from plmx.data.sampler import Recipe, Sampler
 from plmx.data.tokenizer import Tokenizer
 from plmx.data_pipelines.cache import open_corpus, shared_tokenizer
 from plmx.errors import Error
+from plmx.tasks import leaks
 
 EVAL_SEED = 0  # Not the run's seed, so that any two runs are scored on the same masks.
 _SEEDS_APART = 1 << 40  # Between the corpora of a mixture, so that they share no masks or dropout.
@@ -54,6 +58,28 @@ def _split(corpus: Corpus, fraction: float) -> tuple[Documents, Documents]:
       "between them, or set data.eval_path."
     )
   return Documents(corpus, train), Documents(corpus, held_out, is_held_out=True)
+
+
+def _without(part: Documents, scored: Sequence[overlap.Ranges], drop_overlap: bool) -> Documents:
+  corpus, numbers = part.corpus, part.numbers
+  kept = leaks.rows_to_train_on(
+    overlap.among(corpus.texts(numbers), scored),
+    drop_overlap,
+    f"documents of {corpus.name}",
+    lambda n: repr(corpus.titles[numbers[n]] or corpus.ids[numbers[n]]),
+  )
+  return dataclasses.replace(part, numbers=numbers[kept])
+
+
+def _scored_texts(held_out: Sequence[Documents], train: Sequence[Corpus]) -> list[overlap.Ranges]:
+  """Without those of an evaluation corpus that is a training corpus itself."""
+  trained, texts = {corpus.fingerprint for corpus in train}, []
+  for part in held_out:
+    if not part.is_held_out and part.corpus.fingerprint in trained:
+      leaks.announce_training_scores(f"data.eval_path ({part.corpus.name})")
+    else:
+      texts.append(part.corpus.texts(part.numbers))
+  return texts
 
 
 def _shares(weights: Sequence[float] | None, corpora: Sequence[Corpus]) -> tuple[float, ...]:
@@ -106,17 +132,22 @@ class Corpora:
       self.train, self.held_out = tuple(map(_whole, corpora)), tuple(map(_whole, others))
       if len(others) != len(corpora):
         self.held_out_weights = _shares(None, others)
+    scored = _scored_texts(self.held_out, corpora)
+    self.train = tuple(_without(part, scored, data.drop_overlap) for part in self.train)
     if len(corpora) > 1:
       parts = (f"{w:.1%} {corpus.name}" for w, corpus in zip(self.weights, corpora, strict=True))
       log.info(f"Mixing rows: {', '.join(parts)}.")
 
-  def samplers(self, recipe: Recipe, seed: int) -> tuple[Stream, Stream]:
+  def samplers(self, recipe: Recipe, seed: int, check_pairs: bool = False) -> tuple[Stream, Stream]:
     """For training and for evaluation."""
     train, held_out = (
       _samplers(self.train, recipe, seed),
       _samplers(self.held_out, recipe, EVAL_SEED),
     )
     recipe.pairs.review([sampler.pairs for sampler in train])
+    if check_pairs:  # Held-out documents are a sample of the others, and can be very few.
+      given = [sampler.pairs for sampler in held_out if not sampler.pairs.documents.is_held_out]
+      check_balance([sampler.pairs for sampler in train], given)
     return _stream(train, self.weights), _stream(held_out, self.held_out_weights)
 
   def names_of(self, corpus: int, documents: Sequence[int]) -> list[str]:

@@ -1,7 +1,7 @@
 """From the `data.*` settings to the triples that TransE trains, chooses and is tested on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from plmx.data.task_files import mentions, tables
 from plmx.data.task_files.records import Options
 from plmx.data_pipelines import sample
 from plmx.errors import Error
+from plmx.tasks import leaks
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 5000
 
@@ -50,11 +51,21 @@ def _answer_pairs(graph: Graph, paths: Sequence[str]) -> np.ndarray:
   return _keys(np.array(pairs))
 
 
+def _without(train: Triples, scored: Mapping[str, Triples], drop_overlap: bool) -> Triples:
+  keys, is_scored = _keys(train), np.zeros(len(train), bool)
+  for split, triples in scored.items():
+    if np.array_equal(triples, train):
+      leaks.announce_training_scores(f"The {split} file")
+    else:
+      is_scored |= np.isin(keys, _keys(triples))
+  return train[leaks.rows_to_train_on(is_scored, drop_overlap, "triples")]
+
+
 def load_graph(data: Any) -> Graph:
   """With a `valid` split, which is held out of the training triples if no file gives it."""
   graph = _read(data)
   splits = dict(graph.splits)
-  train = splits.pop("train")
+  train = _without(splits.pop("train"), splits, data.drop_overlap)
   if data.leave_out:
     tells = np.isin(_keys(train[:, ::2]), _answer_pairs(graph, data.leave_out))
     log.info(f"data.leave_out keeps {tells.sum():,} triple(s) out of training.")
@@ -69,8 +80,6 @@ def load_graph(data: Any) -> Graph:
   if not len(train):
     raise Error(f"data.leave_out leaves no triple of {data.path} to train on. Unset it.")
   for split in ("valid", "test") if "test" in splits else ("valid",):
-    if seen := np.isin(_keys(splits[split]), _keys(train)).sum():
-      log.warn(f"{seen:,} {split} triple(s) are training triples too, which flatters the scores.")
     if new := (~np.isin(splits[split][:, ::2], train[:, ::2])).any(1).sum():
       log.info(f"{new:,} {split} triple(s) have an entity that training lacks. They are scored.")
   splits = {"train": train, **splits}

@@ -41,6 +41,7 @@ def config(kind, folder, **changes):
   small = {
     "data.path": str(support.write_jsonl(folder / "train.jsonl", records(kind, 150))),
     "data.eval_path": str(support.write_jsonl(folder / "dev.jsonl", records(kind, 37, seed=1))),
+    "data.drop_overlap": False,  # So few words make many texts twice.
     "data.seq_len": 16,
     "data.buckets": 1,
     "model.num_layers": 1,

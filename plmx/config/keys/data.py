@@ -34,9 +34,6 @@ SETTINGS = {
     one_of("wordpiece", "bpe", "unigram"),
     may_change=True,
   ),
-  "data.drop_overlap": Setting(
-    bool, False, "Leave out of training the examples that the dev or test file also has."
-  ),
   "data.pack": Setting(
     bool,
     False,

@@ -27,6 +27,12 @@ SETTINGS = {
   "data.pairs": Setting(
     object, "next_sentence", "`next_sentence`, `linked`, or `none` for one segment a row."
   ),
+  "data.check_pairs": Setting(
+    bool,
+    True,
+    "Refuse pairs whose labels are over 80% one class, or under 1% another.",
+    in_version_1=False,
+  ),
   "data.short_rate": Setting(
     float, 0.1, "The share of pairs cut to a random shorter length.", FRACTION
   ),

@@ -20,6 +20,11 @@ class Benchmark(abc.ABC):
   texts: Sequence[str]
   metric: str  # The score that chooses between models.
 
+  @property
+  def scored_texts(self) -> Sequence[str]:
+    """Those of the `texts` that have a gold answer, which training must not have seen."""
+    return self.texts
+
   @abc.abstractmethod
   def score(self, vectors: Vectors) -> dict[str, float]:
     """From a vector for each of the `texts`."""

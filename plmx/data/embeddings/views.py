@@ -93,6 +93,11 @@ def rows_of(pieces: Pieces, tokenizer: Tokenizer, length: int) -> TaskRows:
   return TaskRows(layout, pieces, spans, np.arange(len(stops)))
 
 
+def take(view: Pieces, rows: Int[np.ndarray, "N"]) -> Pieces:
+  texts = [view.texts[n] for n in rows] if view.texts else ()
+  return view._replace(starts=view.starts[rows], stops=view.stops[rows], texts=texts)
+
+
 def file_views(examples: Sequence[Texts], tokenizer: Tokenizer) -> list[Pieces]:
   views = [tokenize(tokenizer, texts) for texts in zip(*(e.texts for e in examples), strict=True)]
   for n in np.flatnonzero(np.any([view.starts == view.stops for view in views], axis=0))[:1]:

@@ -35,9 +35,9 @@ class Pairs(PairScheme):
     corpus, numbers = self.documents.corpus, self.documents.numbers
     if len(numbers) < 2:
       raise Error(
-        f"{corpus.name} has too few documents for sentence pairs: {corpus.num_documents}, where "
-        "training and evaluation need 2 each. Split the text into documents, or set "
-        "data.pairs=none."
+        f"{corpus.name} has too few documents for sentence pairs: {len(numbers)} of its "
+        f"{corpus.num_documents}, where training and evaluation need 2 each. Split the text into "
+        "documents, or set data.pairs=none."
       )
     if corpus.num_documents == len(corpus.sentence_bounds) - 1:
       raise Error(

@@ -38,6 +38,11 @@ class Marked(Example):
     return self.text, " ".join(str(offset) for span in self.spans for offset in span)
 
   @property
+  def compared(self) -> tuple[str, ...]:
+    """The text up to an offset tells where a mention stands in tokens, whatever the spacing."""
+    return self.text, *(self.text[:offset] for span in self.spans for offset in span)
+
+  @property
   def group(self) -> tuple[str, ...]:
     return (self.text,)
 

@@ -45,6 +45,11 @@ class Example:
     raise NotImplementedError
 
   @property
+  def compared(self) -> tuple[str, ...]:
+    """Two examples are the same if the tokens of these texts are."""
+    return self.inputs
+
+  @property
   def group(self) -> tuple[str, ...]:
     """Examples that share this stay on one side of a split."""
     return self.inputs

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -68,13 +68,23 @@ def seeded_order(keys: Sequence[tuple[str, ...]], seed: int, purpose: str) -> li
 
 
 def split_off(
-  examples: Sequence[_Example], fraction: float, seed: int
+  examples: Sequence[_Example],
+  fraction: float,
+  seed: int,
+  groups: Sequence[Hashable] | None = None,
 ) -> tuple[list[_Example], list[_Example]]:
-  """The rest, and about `fraction` of the examples. A passage or a repeated text is on one side."""
-  groups = list(dict.fromkeys(example.group for example in examples))
-  count = min(max(round(fraction * len(groups)), 1), len(groups) - 1)
-  taken = {groups[n] for n in seeded_order(groups, seed, "split")[:count]}
-  return [e for e in examples if e.group not in taken], [e for e in examples if e.group in taken]
+  """The rest, and about `fraction` of the examples. Those of one group are on one side.
+
+  `groups` has an entry for each example, and by default that example's `group`.
+  """
+  members = list(zip(groups or [e.group for e in examples], examples, strict=True))
+  names: dict[Hashable, tuple[str, ...]] = {}  # Which depend on neither order nor vocabulary.
+  for group, example in members:
+    names[group] = min(names.get(group, example.group), example.group)
+  distinct = list(names)
+  count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
+  taken = {distinct[n] for n in seeded_order(list(names.values()), seed, "split")[:count]}
+  return [e for g, e in members if g not in taken], [e for g, e in members if g in taken]
 
 
 def sample(examples: Sequence[_Example], fraction: float, seed: int) -> list[_Example]:

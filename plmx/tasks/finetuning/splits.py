@@ -1,16 +1,24 @@
 """From the `data.*` settings to the examples that a run trains, chooses and is tested on."""
 
 import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plmx import log
+from plmx.data import overlap
 from plmx.data.task_files import splits, tables
 from plmx.data.task_files.records import NoLabels, Options
+from plmx.data.tokenizer import Tokenizer
 from plmx.data_pipelines import sample
 from plmx.errors import Error
+from plmx.tasks import leaks
 from plmx.tasks.finetuning.kind import Kind
+from plmx.tasks.text import new_tokenizer
 
 _OPTIONS = ("format", "encoding", "header", "text_columns", "label_column")
+_Identify = Callable[[Sequence[str]], Hashable]  # Equal for texts that are the same.
 
 
 class Splits(NamedTuple):
@@ -53,8 +61,29 @@ def _read(kind: type[Kind], data: Any) -> tuple[list[Any], list[Any], list[Any]]
   return train, dev, test
 
 
-def _split(examples: list[Any], fraction: float, seed: int, setting: str) -> tuple[list, list]:
-  rest, taken = splits.split_off(examples, fraction, seed)
+def _by_tokens(tokenizer: Tokenizer, examples: Sequence[Any]) -> _Identify:
+  keys = overlap.text_keys(tokenizer, (t for e in examples for t in (*e.compared, *e.group)))
+  return lambda texts: tuple(keys[text] for text in texts)
+
+
+def _without(
+  train: list[Any], scored: dict[str, list[Any]], identify: _Identify, drop_overlap: bool
+) -> list[Any]:
+  keys: set[Hashable] = set()
+  for split, examples in scored.items():
+    if examples == train:
+      leaks.announce_training_scores(f"The {split} file")
+    else:
+      keys.update(identify(example.compared) for example in examples)
+  is_scored = np.array([identify(example.compared) in keys for example in train])
+  kept = leaks.rows_to_train_on(is_scored, drop_overlap, "examples", lambda n: train[n].place)
+  return [train[n] for n in kept]
+
+
+def _split(
+  examples: list[Any], identify: _Identify, fraction: float, seed: int, setting: str
+) -> tuple[list, list]:
+  rest, taken = splits.split_off(examples, fraction, seed, [identify(e.group) for e in examples])
   if not taken:
     raise Error(
       f"The data has only one distinct example or passage, so none can be held out. Add more, or "
@@ -66,22 +95,20 @@ def _split(examples: list[Any], fraction: float, seed: int, setting: str) -> tup
   return rest, taken
 
 
-def load_splits(kind: type[Kind], data: Any) -> Splits:
+def load_splits(kind: type[Kind], config: Any, tokenizer: Tokenizer | None) -> Splits:
+  """With no tokenizer one is made to compare by, since the run's own is trained on the result."""
+  data = config.data
   whole, dev, test = _read(kind, data)
-  train, held_out = whole, {example.inputs for example in (*dev, *test)}
-  if shared := [example for example in train if example.inputs in held_out]:
-    found = f"{len(shared):,} training example(s) are also among the dev or test examples"
-    if data.drop_overlap:
-      train = [example for example in train if example.inputs not in held_out]
-      log.info(f"{found}, and are left out of training.")
-    else:
-      log.warn(f"{found}; the first is {shared[0].place}. data.drop_overlap leaves them out.")
-  if not train:
-    raise Error(f"{data.path} leaves no example to train on. Give separate training and dev files.")
+  if not whole:
+    raise Error(f"{data.path} has no example to train on. Give a file that has some.")
+  identify: _Identify = tuple
+  if data.compare_by == "tokens":
+    identify = _by_tokens(tokenizer or new_tokenizer(config, whole), [*whole, *dev, *test])
+  train = _without(whole, {"dev": dev, "test": test}, identify, data.drop_overlap)
   if not dev:
-    train, dev = _split(train, data.eval_fraction, data.split_seed, "data.eval_path")
+    train, dev = _split(train, identify, data.eval_fraction, data.split_seed, "data.eval_path")
   if not test and data.test_fraction:
-    dev, test = _split(dev, data.test_fraction, data.split_seed + 1, "data.test_path")
+    dev, test = _split(dev, identify, data.test_fraction, data.split_seed + 1, "data.test_path")
   if data.train_fraction < 1:
     total, train = len(train), splits.sample(train, data.train_fraction, data.split_seed)
     log.info(f"data.train_fraction keeps {len(train):,} of {total:,} training examples.")

@@ -69,11 +69,19 @@ class EntityDenoising:
       "data.entity_titles to a table from the one to the other."
     )
 
-  def annotate(self, corpus: Corpus, rows: Rows) -> dict[str, np.ndarray]:
-    by_token = self._of(corpus).at(rows.sources)
+  def annotate(self, documents: Documents, rows: Rows) -> dict[str, np.ndarray]:
+    by_token = self._of(documents.corpus).at(rows.sources)
     entities, positions = into_slots(by_token, self._slots)
     cut = np.maximum((by_token >= 0).sum(1) - self._slots, 0).astype(np.int32)
-    return {"entities": entities, "mention_positions": positions, "entities_cut": cut}
+    is_scored = entities >= 0
+    if documents.is_held_out:  # B may be from a training document.
+      is_scored &= documents.hold(np.take_along_axis(rows.sources, positions, axis=1))
+    return {
+      "entities": entities,
+      "mention_positions": positions,
+      "entities_cut": cut,
+      "is_scored_entity": is_scored,
+    }
 
   def start(self, train: Stream, held_out: Stream, eval_rows: int) -> None:
     """Once the samplers that `select` and `annotate` serve have been made."""
@@ -112,11 +120,11 @@ class EntityDenoising:
 
   def _corrupt(self, batch: dict[str, np.ndarray], candidates: Int[np.ndarray, "C"]) -> Batch:
     entities, positions = batch["entities"], batch.pop("mention_positions")
-    shown = entities
+    shown, is_scored = entities, batch.pop("is_scored_entity")
     if self._config.task.entity_loss:
       random = RowRandom.of(0, batch["keys"])
       draws = random.uniform("entity fate", self._slots)
-      fates = np.where(entities >= 0, np.digitize(draws, [_REPLACED, _REPLACED + _MASKED]), -1)
+      fates = np.where(is_scored, np.digitize(draws, [_REPLACED, _REPLACED + _MASKED]), -1)
       others = np.append(candidates, -1)[random.below("entity", len(candidates), self._slots)]
       shown = np.select([fates == 0, fates == 1], [others, -1], entities)
       targets = np.searchsorted(candidates, entities)

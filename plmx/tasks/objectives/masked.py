@@ -40,7 +40,8 @@ class MaskedLM(TextTask):
       annotator=self.entities,
     )
     self.corpora = Corpora(config, self.given_tokenizer)
-    self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed)
+    check_pairs = data.check_pairs and config.task.pair_loss
+    self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed, check_pairs)
     self.use_tokenizer(self.corpora.tokenizer, self._sampler.layout)
     self.train_rows = self._sampler.rows_per_epoch
     self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
