@@ -167,7 +167,7 @@ def test_a_corpus_gives_pairs_that_keep_clear_of_the_held_out(views, tmp_path):
   assert all(second == (first + (views == "links")) % 60 for first, second in numbers)
   assert (
     len({first for first, _ in numbers})
-    in {"sentences": [60], "titles": [57], "links": [54, 55, 56]}[views]
+    in {"sentences": [60], "titles": [57], "links": [60 - 3 * 3]}[views]
   )
   assert task.best_by == (None if views == "sentences" else "ndcg_at_10")
 
