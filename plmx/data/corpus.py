@@ -22,7 +22,6 @@ FORMAT, FORMAT_VERSION = "corpus", 1
 MANIFEST = "manifest.json"
 _MOST_HELD_OUT = 2000
 _ALWAYS_VERIFIED_BYTES = 1 << 28
-_UNSEALED_KEYS = {"format", "format_version", "summary", "tokenizer", "columns"}  # Still accepted.
 
 
 def hash_id(document_id: str) -> int:
@@ -56,7 +55,7 @@ def _verify(path: Path, column: np.ndarray, expected: dict[str, Any]) -> None:
   """A large column is read once on each host, and again whenever its file has been touched."""
   proof = None
   if column.nbytes > _ALWAYS_VERIFIED_BYTES:
-    state = repr((files.stamps([path]), path.stat().st_ctime_ns, expected)).encode()
+    state = repr((files.stamps([path]), expected)).encode()
     proof = files.cache_folder("verified") / hashlib.sha256(state).hexdigest()[:24]
     if proof.exists():
       return
@@ -99,7 +98,7 @@ class Corpus:
     self.manifest: dict[str, Any] = files.read_versioned(
       self.path / MANIFEST, FORMAT, FORMAT_VERSION
     )
-    if set(self.manifest) != _UNSEALED_KEYS and self.manifest != sealed(self.manifest):
+    if self.manifest != sealed(self.manifest):
       raise Error(f"{self.path / MANIFEST} is damaged. Copy or prepare the corpus again.")
     self.tokens: Int[np.ndarray, "T"] = self._column("tokens")
     self.word_starts: Bool[np.ndarray, "T"] = self._column("word_starts")
@@ -143,7 +142,7 @@ class Corpus:
   def tokenizer(self) -> Tokenizer:
     tokenizer, stored = load_tokenizer(self.path), self.manifest["tokenizer"]
     found = {"fingerprint": tokenizer.fingerprint, "files": tokenizer_hashes(self.path)}
-    if any(found[key] != stored.get(key, found[key]) for key in found):
+    if any(found[key] != stored[key] for key in found):
       raise Error(
         f"The tokenizer files in {self.path} are not those it was prepared with. Restore them, or "
         "prepare the corpus again."

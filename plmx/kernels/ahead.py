@@ -21,7 +21,8 @@ def _triton_calls(jaxpr: Any, seen: set[int]) -> Iterator[core.JaxprEqn]:
 
 
 def _lower(call: core.JaxprEqn) -> None:
-  shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in call.invars]
+  operands: list[Any] = [x.aval for x in call.invars]
+  shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
   alone = jax.jit(lambda *arrays: call.primitive.bind(*arrays, **call.params))
   alone.trace(*shapes).lower(lowering_platforms=("cuda",))
 

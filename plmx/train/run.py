@@ -5,6 +5,8 @@ from typing import Any
 import jax
 
 from plmx import files, log
+from plmx.config.flat import flatten
+from plmx.data.knowledge import store
 from plmx.errors import Error
 from plmx.tasks.base import Task
 from plmx.train import hardware, hosts, loop, optimizers, run_folder
@@ -44,11 +46,25 @@ def _announce(trainer: Trainer) -> None:
     )
 
 
-def _stored(workdir: Workdir) -> tuple[dict[str, Any] | None, bool]:
-  """Its record, and whether its own weights can stand in for `init_from`."""
+def _stored(workdir: Workdir, config: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
+  """Its record, and the settings for which a resumed run's own folder stands in.
+
+  `init_from` may be gone by now, and the built-in sample's entity vectors differ by machine. The
+  first release ignored some of a tokenizer's settings.
+  """
   workdir.pull()
   record = run_folder.read_record(workdir.local, str(workdir))
-  return record, bool(record and record.get("init_from") and Checkpoints(workdir).steps())
+  if not record or not Checkpoints(workdir).steps():
+    return record, {}
+  given, stored, keys = flatten(config), run_folder.stored_settings(record), []
+  if stored.get("init_from") and given.get("init_from"):
+    keys.append("init_from")
+  elif given.get("data.entity_vectors", "") is None and (workdir.local / store.FOLDER).is_dir():
+    keys.append("data.entity_vectors")
+  tokenizer = given.get("data.tokenizer")
+  if record["format_version"] == 1 and tokenizer and str(tokenizer) == stored["data.tokenizer"]:
+    keys.append("data.tokenizer")
+  return record, dict.fromkeys(keys, str(workdir))
 
 
 def _steps_done(workdir: Workdir, steps: int) -> int:
@@ -87,9 +103,10 @@ def _record(workdir: Workdir, trainer: Trainer, devices: str, resumes: bool) -> 
 def run(config: Any, workdir: files.PathLike) -> dict[str, Any]:
   """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
   place = Workdir(workdir)
-  record, resumes = hosts.on_leader(lambda: _stored(place))  # Before any data is prepared.
+  # Before any data is prepared.
+  record, stand_ins = hosts.on_leader(lambda: _stored(place, config))
   config = run_folder.with_its_defaults(config, record)
-  task, mesh = hosts.on_each(lambda: make_task(config, str(place) if resumes else None))
+  task, mesh = hosts.on_each(lambda: make_task(config, stand_ins))
   config, devices = task.config, hardware.describe_devices(mesh)
   if jax.process_count() > 1:
     hosts.require_same(run_folder.identity(task))

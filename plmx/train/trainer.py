@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -47,21 +47,21 @@ def _local_copies(value: Any) -> Any:
 
 
 def make_task(
-  config: Any, resumed: str | None = None, devices: Sequence[Any] | None = None
+  config: Any, stand_ins: Mapping[str, str] | None = None, devices: Sequence[Any] | None = None
 ) -> tuple[Task, Mesh]:
   """Checks the config and loads its data, compiling nothing. The task gets a copy of `config`.
 
-  The folder of a `resumed` run stands in for `init_from`, which may be gone by now.
+  The task is built with `stand_ins` in place of some settings, but its config keeps their values.
   """
   validate(config)
   config = config.copy_and_resolve_references()
   mesh = sharding.make_mesh(config.mesh, devices or jax.devices())
   build = plugins.load("task.kind", config.task.kind, "plmx.tasks", "TASK")
   given = flatten(config)
-  places = {k: v for k, v in given.items() if k.startswith("data.") and storage.SCHEME in str(v)}
-  stand_ins = {key: _local_copies(value) for key, value in places.items()}
-  if resumed and given.get("init_from"):
-    stand_ins["init_from"] = resumed
+  stand_ins = dict(stand_ins or {})
+  for key, value in (given | stand_ins).items():
+    if key.startswith("data.") and storage.SCHEME in str(value):
+      stand_ins[key] = _local_copies(value)
   with config.ignore_type():  # The copy holds each key to its value's type, which may be Path.
     config.update_from_flattened_dict(stand_ins)
     task = build(config)

@@ -153,10 +153,10 @@ def test_mrpc_has_little_padding_in_few_shapes(real_data):
   assert task.for_test().eval_rows == 1725
 
 
-def test_pubmedqa_trains_on_none_of_its_test_set(real_data, toy_corpus, capsys):
+def test_pubmedqa_trains_on_none_of_its_test_set(real_data):
   config, folder = plmx.get_config("blurb:pubmedqa"), real_data / "tasks/pubmedqa"
   config.data.path = str(folder / "ori_pqal.json.xz")
   config.data.test_path = str(folder / "test_ground_truth.json.xz")
-  config.data.tokenizer = str(toy_corpus)
+  config.model.vocab_size = 500  # A vocabulary that cannot spell the texts would make them alike.
   task = make_task(config)[0]
   assert (task.train_rows, task.eval_rows, task.for_test().eval_rows) == (450, 50, 500)

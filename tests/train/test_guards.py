@@ -1,6 +1,7 @@
 """A run that is not learning says so, and none loses its past or forgets what it was made of."""
 
 import importlib
+import json
 import re
 import shutil
 
@@ -190,3 +191,13 @@ def test_a_run_refuses_to_resume_with_other_code(toy_corpus, tmp_path, monkeypat
   importlib.reload(importlib.import_module(f"own_{name}"))
   with pytest.raises(plmx.Error, match=f"{key}'s own_{name}:helper has changed"):
     plmx.run(config, tmp_path / "run")
+
+
+def test_a_run_on_the_sample_resumes_with_its_own_entity_vectors(tmp_path, monkeypatch):
+  config = support.small_config(
+    None, "ernie_tiny", data__path=None, data__seq_len=64, model__num_layers=2
+  )
+  plmx.run(support.changed(config, stop_at_step=1), tmp_path)
+  monkeypatch.setattr("plmx.data.knowledge.vectors.cached", None)  # They would differ by machine.
+  assert plmx.run(config, tmp_path)["step"] == 4
+  assert json.loads((tmp_path / "config.json").read_text())["data"]["entity_vectors"] is None

@@ -4,7 +4,10 @@ from plmx.config.setting import FRACTION, SHARE, Setting, at_least, one_of
 
 SETTINGS = {
   "task.objective": Setting(
-    str, "masked", "How the chosen tokens are predicted: `masked`, or XLNet's `permutation`."
+    str,
+    "masked",
+    "How the chosen tokens are predicted: `masked`, or XLNet's `permutation`.",
+    is_code=True,
   ),
   "task.pair_loss": Setting(
     bool, True, "False keeps the pairs but does not learn their class: LinkBERT's `no DRP`."
@@ -25,7 +28,10 @@ SETTINGS = {
     int, None, "The most predictions in a row. Unset: the rate times the length.", at_least(1)
   ),
   "data.pairs": Setting(
-    object, "next_sentence", "`next_sentence`, `linked`, or `none` for one segment a row."
+    object,
+    "next_sentence",
+    "`next_sentence`, `linked`, or `none` for one segment a row.",
+    is_code=True,
   ),
   "data.check_pairs": Setting(
     bool,

@@ -30,6 +30,11 @@ class Retrieval(Benchmark):
   ) -> None:
     self.texts, self._gains = [*queries, *documents], gains
 
+  @property
+  def scored_texts(self) -> Sequence[str]:
+    count, relevant = len(self._gains), {n for gains in self._gains for n in gains}
+    return [text for n, text in enumerate(self.texts) if n < count or n - count in relevant]
+
   def score(self, vectors: Vectors) -> dict[str, float]:
     queries, documents = np.split(unit(vectors), [len(self._gains)])
     rows: list[dict[str, float]] = []

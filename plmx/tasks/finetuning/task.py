@@ -62,7 +62,7 @@ class FineTuning(TextTask):
         f"optimizer.learning_rate is unset; for this width it is {config.optimizer.learning_rate}."
       )
 
-    splits = load_splits(kind, data)
+    splits = load_splits(kind, config, self.given_tokenizer)
     plain = self.given_tokenizer or new_tokenizer(config, splits.train)
     tokenizer = kind.extended(config, plain)
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
