@@ -21,7 +21,9 @@ def _as_seen(backend: tokenizers.Tokenizer, word: str) -> list[str]:
 def add_special_tokens(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
   backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
   backend.add_special_tokens(list(pieces))
-  return Tokenizer(backend, tokenizer.source)
+  # They are put into rows by their ids, so one that is typed stays text.
+  conventions = tokenizer.conventions._replace(markers=tokenizer.markers)
+  return Tokenizer(backend, tokenizer.source, conventions)
 
 
 def add_words(tokenizer: Tokenizer, words: Sequence[str], source: str) -> Tokenizer:
@@ -63,4 +65,6 @@ def add_words(tokenizer: Tokenizer, words: Sequence[str], source: str) -> Tokeni
     model["ignore_merges"] = True  # No merge leads to the new words, so look whole words up first.
   log.info(f"Added {len(new):,} word(s) of {source} to the {tokenizer.vocab_size:,} tokens.")
   extended = tokenizers.Tokenizer.from_str(json.dumps(stored))
-  return Tokenizer(extended, f"{tokenizer.source} with the words of {source}")
+  return Tokenizer(
+    extended, f"{tokenizer.source} with the words of {source}", tokenizer.conventions
+  )

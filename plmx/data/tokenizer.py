@@ -3,15 +3,16 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 from jaxtyping import Int
 
 from plmx import files
-from plmx.data.layout import Layout, Slot
+from plmx.data.layout import Layout, Slot, Spans
 from plmx.errors import Error
 
 _SPELLINGS = {
@@ -22,21 +23,37 @@ _SPELLINGS = {
   "mask": ("[MASK]", "<mask>"),
   "eod": ("<eod>",),
 }
+_STRUCTURAL = {"<eop>", *(piece for pieces in _SPELLINGS.values() for piece in pieces)}
 # Its ids differ between tokenizers that share a vocabulary but not their normalisation.
 _PROBE = "The Café  naïve e\u0301 ＡＢ don't ``U.S.A.'' 3.14 中文分词。\tＥnd"
+
+
+class Conventions(NamedTuple):
+  """What a tokenizer does that a tokenizer.json has no place for."""
+
+  roles: Mapping[str, str] = {}  # The token that its makers name for `pad`, `bos` and so on.
+  cuts_left: bool = False  # Whether a text that is too long loses its start.
+  split_special_tokens: bool = False  # Whether every special token in a text is spelt out.
+  markers: tuple[str, ...] | None = None  # Unset: all of the special tokens that have no role.
+
+
+_USUAL = Conventions()
 
 
 class Tokenizer:
   """Wraps a `tokenizers.Tokenizer`. `source` names it in messages."""
 
-  def __init__(self, backend: tokenizers.Tokenizer, source: str) -> None:
+  def __init__(
+    self, backend: tokenizers.Tokenizer, source: str, conventions: Conventions = _USUAL
+  ) -> None:
     # Some released files cut and pad every text to 128 tokens.
     backend.no_truncation()
     backend.no_padding()
-    self.backend, self.source = backend, source
+    self.backend, self.source, self.conventions = backend, source, conventions
 
-  def __reduce__(self) -> tuple[type, tuple[tokenizers.Tokenizer, str]]:
-    return Tokenizer, (self.backend, self.source)  # The cached backend would lose a setting.
+  def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    # The cached backend would lose a setting.
+    return Tokenizer, (self.backend, self.source, self.conventions)
 
   @functools.cached_property
   def vocab_size(self) -> int:
@@ -44,7 +61,8 @@ class Tokenizer:
 
   def find_special(self, role: str) -> int | None:
     """The id of the `pad`, `unk`, `cls`, `sep`, `mask` or `eod` token, if there is one."""
-    ids = (self.backend.token_to_id(spelling) for spelling in _SPELLINGS[role])
+    named = [self.conventions.roles[role]] if role in self.conventions.roles else []
+    ids = (self.backend.token_to_id(spelling) for spelling in (*named, *_SPELLINGS[role]))
     return next((found for found in ids if found is not None), None)
 
   def special(self, role: str) -> int:
@@ -84,21 +102,45 @@ class Tokenizer:
     return Layout(tuple(slots), self.special("pad"))
 
   @functools.cached_property
-  def _literal_backend(self) -> tokenizers.Tokenizer:
+  def markers(self) -> tuple[str, ...]:
+    """The model's own special tokens, such as `[E1]`, which a text may hold."""
+    if self.conventions.split_special_tokens:
+      return ()
+    if self.conventions.markers is not None:
+      return self.conventions.markers
+    structural = _STRUCTURAL | set(self.conventions.roles.values())
+    added = sorted(self.backend.get_added_tokens_decoder().items())
+    return tuple(t.content for _, t in added if t.special and t.content not in structural)
+
+  @functools.cached_property
+  def literal_backend(self) -> tokenizers.Tokenizer:
+    """It spells out the special tokens in a text, except for the `markers`."""
     stored = json.loads(self.backend.to_str())
+    for token in stored["added_tokens"]:
+      token["special"] &= token["content"] not in self.markers
     if stored["model"]["type"] == "Unigram":
       # Its search would find special tokens as pieces. No piece that holds a space can match.
       special = {token["content"] for token in stored["added_tokens"] if token["special"]}
       vocabulary = stored["model"]["vocab"]
       stored["model"]["vocab"] = [[f" {p}" if p in special else p, s] for p, s in vocabulary]
-      stored["added_tokens"] = [t for t in stored["added_tokens"] if t["id"] >= len(vocabulary)]
+      stored["added_tokens"] = [
+        t for t in stored["added_tokens"] if t["id"] >= len(vocabulary) or not t["special"]
+      ]
     backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
     backend.encode_special_tokens = True
     return backend
 
   def encode_plain(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-    """With no special tokens: none is added, and a literal `[MASK]` in a text is just text."""
-    return self._literal_backend.encode_batch(texts, add_special_tokens=False)
+    """No special token is added, and a typed `[MASK]` is just text. The `markers` stay whole."""
+    return self.literal_backend.encode_batch(texts, add_special_tokens=False)
+
+  def kept_ranges(
+    self, starts: Int[np.ndarray, "*N"], stops: Int[np.ndarray, "*N"], most: Any
+  ) -> Spans:
+    """What is left of each range of tokens when it is cut to `most`, one number or one for each."""
+    if self.conventions.cuts_left:
+      return Spans(np.maximum(starts, stops - most), stops)
+    return Spans(starts, np.minimum(stops, starts + most))
 
   @functools.cached_property
   def splits_at_spaces(self) -> bool:
@@ -126,7 +168,16 @@ class Tokenizer:
   def save(self, folder: Path) -> None:
     """As files that `load_tokenizer` and transformers' AutoTokenizer both read."""
     found = {role: self.find_special(role) for role in _SPELLINGS}
-    settings = {f"{role}_token": self.pieces([i])[0] for role, i in found.items() if i is not None}
+    roles = {role: self.pieces([i])[0] for role, i in found.items() if i is not None}
+    settings: dict[str, Any] = {
+      f"{role}_token": piece for role, piece in {**self.conventions.roles, **roles}.items()
+    }
+    if self.markers:
+      settings["additional_special_tokens"] = self.markers
+    if self.conventions.cuts_left:
+      settings["truncation_side"] = "left"
+    if self.conventions.split_special_tokens:
+      settings["split_special_tokens"] = True
     files.write_text(folder / "tokenizer.json", self.backend.to_str())
     files.write_json(
       folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings}

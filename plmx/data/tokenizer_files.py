@@ -9,43 +9,68 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from plmx import files
-from plmx.data import hub, sentence_pieces
-from plmx.data.tokenizer import Tokenizer
+from plmx.data import hub, sentence_pieces, tokenizer_classes
+from plmx.data.tokenizer import Conventions, Tokenizer
+from plmx.data.tokenizer_settings import Settings, read_settings
 from plmx.data.wordpiece import wordpiece_tokenizer
 from plmx.errors import Error
 
 _NAMES = ("tokenizer.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
+_OF_OUR_FOLDERS = ("model.json", "manifest.json")  # A run or an export, and a corpus.
 _CAPITALISED_PIECE = re.compile(r"(##)?[A-Z][A-Za-z]*")
 
 
-def load_tokenizer(source: files.PathLike) -> Tokenizer:
-  """From one of the files in `_NAMES`, a folder that holds one, or a Hugging Face id."""
+def load_tokenizer(source: files.PathLike, *, has_weights: bool = False) -> Tokenizer:
+  """From one of the files in `_NAMES`, a folder that holds one, or a Hugging Face id.
+
+  If it `has_weights` that were trained elsewhere, it must give the ids of transformers. Otherwise
+  the tokenizer.json of a class that plmx does not know is as good a vocabulary as any.
+  """
   source = home = os.fspath(source)
   if Path(source).is_file():
     path, home = Path(source), str(Path(source).parent)
+    if _is_whole(path):
+      return _from_json(path, source)
   elif found := next(filter(None, (hub.model_file(source, name) for name in _NAMES)), None):
     path = found
   else:
     raise Error(f"{source} has none of {', '.join(_NAMES)}. Give a folder or model that has one.")
-  if path.suffix == ".json" and not path.name.endswith("vocab.json"):
+  settings = read_settings(home)
+  if _is_whole(path) and not has_weights and not tokenizer_classes.is_known(settings):
     return _from_json(path, source)
-  settings_path = hub.model_file(home, "tokenizer_config.json")
-  settings = files.read_json(settings_path) if settings_path else {}
+  tokenizer_classes.check(settings)
+  tokenizer = tokenizer_classes.apply(settings, _from_file(path, home, settings, source))
+  if not has_weights and any(Path(home, name).is_file() for name in _OF_OUR_FOLDERS):
+    # Its weights or its tokens were made with the markers that it lists, and with no others.
+    markers = tuple(token.content for token in settings.extra)
+    return Tokenizer(tokenizer.backend, source, tokenizer.conventions._replace(markers=markers))
+  return tokenizer
+
+
+def _is_whole(path: Path) -> bool:
+  return path.suffix == ".json" and not path.name.endswith("vocab.json")
+
+
+def _from_file(path: Path, home: str, settings: Settings, source: str) -> Tokenizer:
+  if _is_whole(path):
+    return _from_json(path, source)
   if path.suffix == ".json":
     merges = hub.model_file(home, path.name.replace("vocab.json", "merges.txt"))
-    return _from_merges(path, merges, settings, source)
+    return _from_merges(path, merges, settings.values, source)
   if path.suffix == ".model":
-    return sentence_pieces.from_file(path, settings, source)
+    return sentence_pieces.from_file(path, settings.values, source)
   return _from_vocabulary(path, settings, source)
 
 
 def _from_json(path: Path, source: str) -> Tokenizer:
   try:
-    return Tokenizer(tokenizers.Tokenizer.from_file(str(path)), source)
+    backend = tokenizers.Tokenizer.from_file(str(path))
   except Exception as error:  # The library raises nothing more specific.
     raise Error(
       f"{path} is not a tokenizer file ({error}). Give a tokenizer.json or vocab.txt."
     ) from None
+  cuts_left = (backend.truncation or {}).get("direction") == "left"
+  return Tokenizer(backend, source, Conventions(cuts_left=cuts_left))
 
 
 def _from_merges(
@@ -78,15 +103,18 @@ def _from_merges(
   return tokenizer
 
 
-def _from_vocabulary(path: Path, settings: dict[str, Any], source: str) -> Tokenizer:
+def _from_vocabulary(path: Path, settings: Settings, source: str) -> Tokenizer:
   try:
     text = path.read_bytes().decode("utf-8-sig")
   except UnicodeDecodeError:
     raise Error(f"{path} is not UTF-8 text. Give a vocab.txt with one word piece a line.") from None
   # Not splitlines() or strip(): the Chinese vocabulary has pieces that hold U+2028.
   pieces = [line.removesuffix("\r") for line in text.rstrip("\r\n").split("\n")]
-  lowercase = settings.get("do_lower_case", not any(map(_CAPITALISED_PIECE.fullmatch, pieces)))
-  strip_accents = lowercase if settings.get("strip_accents") is None else settings["strip_accents"]
-  return wordpiece_tokenizer(
-    pieces, lowercase=lowercase, strip_accents=strip_accents, source=source
+  values, is_uncased = settings.values, not any(map(_CAPITALISED_PIECE.fullmatch, pieces))
+  lowercase = values.get("do_lower_case", is_uncased)
+  strip_accents = values.get("strip_accents", lowercase)
+  tokenizer = wordpiece_tokenizer(
+    pieces, lowercase=lowercase, strip_accents=strip_accents, source=source, roles=settings.roles
   )
+  tokenizer.backend.normalizer.handle_chinese_chars = values.get("tokenize_chinese_chars", True)
+  return tokenizer

@@ -59,6 +59,7 @@ def embed_file(
   pooling: str | None,
   normalize: bool | None = None,
   attention: Any = None,
+  prompt_name: str | None = None,
 ) -> dict[str, Any]:
   """Ids, if the texts have them, go to a file beside the array, one on each line."""
   corpus, ids_path, cut = (
@@ -72,7 +73,9 @@ def embed_file(
     if has_ids:
       ids = stack.enter_context(open(stack.enter_context(files.new_file(ids_path)), "wb"))
     model = load(source, attention=attention)
-    chosen, shape = model.pooling(pooling, normalize), (total, model.config.hidden_size)
+    chosen = model.pooling(pooling, normalize)
+    prompt, shape = chosen.prompt(prompt_name), (total, chosen.width(model.config.hidden_size))
+    embed = model.embed_tokens if corpus else model.embed_counting_cuts
     if corpus and not chosen.max_length:
       chosen = chosen._replace(max_length=model.config.working_length)
     np.lib.format.write_array_header_1_0(
@@ -81,7 +84,7 @@ def embed_file(
     items = _documents(corpus, model) if corpus else _read_texts(data)
     while part := list(itertools.islice(items, _TEXTS_AT_ONCE)):
       names, texts = zip(*part, strict=True)
-      vectors, more = (model.embed_tokens if corpus else model.embed_counting_cuts)(texts, chosen)
+      vectors, more = embed(texts, chosen, prompt)
       array.write(vectors.astype("<f4").tobytes())
       cut += more
       if has_ids:
@@ -94,5 +97,6 @@ def embed_file(
     "dimensions": shape[1],
     "pooling": chosen.kind,
     "normalized": chosen.normalize,
+    **({"prompt": prompt} if prompt else {}),
     "truncated": cut,
   }

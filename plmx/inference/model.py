@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.special
-import tokenizers
 from jaxtyping import Float
 
 from plmx import files, log
-from plmx.data.layout import Spans
 from plmx.errors import Error
 from plmx.inference import checks
 from plmx.inference.batching import Row, bucket_length, padded, run_in_buckets
@@ -23,7 +21,10 @@ from plmx.interop.sources import open_to_run
 from plmx.interop.transfer import report
 from plmx.models.pooling import Pooling, pool
 from plmx.models.task_heads import HeadedModel
+from plmx.tasks.embedding_inputs import layout_after
 from plmx.train import hardware
+
+_TEXTS_AT_ONCE = 4096
 
 # Traced functions of (module, tokens, class_positions), and then any arguments of their own.
 Method = Callable[..., Any]
@@ -75,7 +76,10 @@ class Model:
 
   def tokenize(self, texts: Iterable[str]) -> list[list[int]]:
     """Each text's ids, with the special tokens. Nothing is cut."""
-    return [row.ids for row in self.tokenizer.backend.encode_batch(checks.as_texts(texts))]
+    tokenizer = self.tokenizer
+    splits = tokenizer.conventions.split_special_tokens
+    backend = tokenizer.literal_backend if splits else tokenizer.backend
+    return [row.ids for row in backend.encode_batch(checks.as_texts(texts))]
 
   def decode(self, ids: Any) -> Any:
     """The text of a list of ids, or the texts of a list of such lists."""
@@ -138,49 +142,55 @@ class Model:
 
   def pooling(self, kind: str | None = None, normalize: bool | None = None) -> Pooling:
     """The model's own pooling, or else the mean, with these changes."""
-    own = self.saved.pooling or Pooling()
-    limits = [limit for limit in (own.max_length, self.config.max_length) if limit]
-    pooling = Pooling(
-      kind or own.kind, own.normalize if normalize is None else normalize, min(limits, default=None)
-    )
+    pooling = (self.saved.pooling or Pooling()).within(self.config.max_length)
+    pooling = pooling._replace(kind=kind or pooling.kind)
+    if normalize is not None:
+      renormalize = normalize and pooling.dimensions is not None
+      pooling = pooling._replace(normalize=normalize, renormalize=renormalize)
     pooling.check()
     if pooling.kind == "pooler" and "pooler" not in self.params:
       raise Error(f"{self.saved.source} has no pooler layer. Choose another pooling, such as cls.")
     return pooling
 
   def embed_counting_cuts(
-    self, texts: Sequence[str], pooling: Pooling
+    self, texts: Sequence[str], pooling: Pooling, prompt: str = ""
   ) -> tuple[Float[np.ndarray, "N D"], int]:
     """The vectors, and how many texts were longer than the pooling's `max_length`."""
-    backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
-    if pooling.max_length:
-      backend.enable_truncation(pooling.max_length)
-    encodings = backend.encode_batch(list(texts))
-    vectors = self._embed_rows([Row(row.ids, row.type_ids) for row in encodings], pooling)
-    return vectors, sum(bool(row.overflowing) for row in encodings)
+    ids: list[np.ndarray] = []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+      some = [prompt + text for text in texts[start : start + _TEXTS_AT_ONCE]]
+      ids += [np.array(row.ids, np.int32) for row in self.tokenizer.encode_plain(some)]
+    return self.embed_tokens(ids, pooling)
 
   def embed_tokens(
-    self, texts: Sequence[np.ndarray], pooling: Pooling
+    self, texts: Sequence[np.ndarray], pooling: Pooling, prompt: str = ""
   ) -> tuple[Float[np.ndarray, "N D"], int]:
     """The same for texts that are ids already, without special tokens."""
-    layout, rows = self.tokenizer.layout(1), []
-    room = (pooling.max_length or 2**31) - layout.num_special
-    for ids in (text[:room] for text in texts):
-      spans = Spans(np.array([[0]]), np.array([[len(ids)]]))
-      made = layout.assemble(ids, spans, len(ids) + layout.num_special)
+    longest, rows = pooling.max_length or 2**31, []
+    layout = layout_after(prompt, self.tokenizer, longest)
+    room = longest - layout.num_special
+    for ids in texts:
+      spans = self.tokenizer.kept_ranges(np.array([[0]]), np.array([[len(ids)]]), room)
+      made = layout.assemble(ids, spans, min(len(ids), room) + layout.num_special)
       rows.append(Row(made.ids[0], made.type_ids[0]))
-    return self._embed_rows(rows, pooling), sum(len(text) > room for text in texts)
-
-  def _embed_rows(self, rows: Sequence[Row], pooling: Pooling) -> Float[np.ndarray, "N D"]:
     vectors = np.array(self.run(rows, _pooled(pooling)), np.float32)
-    return vectors.reshape(len(rows), self.config.hidden_size)
+    width = pooling.width(self.config.hidden_size)
+    return vectors.reshape(len(rows), width), sum(len(text) > room for text in texts)
 
   def embed(
-    self, texts: Iterable[str], pooling: str | None = None, normalize: bool | None = None
+    self,
+    texts: Iterable[str],
+    pooling: str | None = None,
+    normalize: bool | None = None,
+    prompt_name: str | None = None,
   ) -> Float[np.ndarray, "N D"]:
-    """A vector for each text. Texts that are too long are cut, and counted in a warning."""
+    """A vector for each text, after the model's prompt of that name, or else its default one.
+
+    Texts that are too long are cut, and counted in a warning.
+    """
     chosen = self.pooling(pooling, normalize)
-    vectors, cut = self.embed_counting_cuts(checks.as_texts(texts), chosen)
+    prompt = chosen.prompt(prompt_name)
+    vectors, cut = self.embed_counting_cuts(checks.as_texts(texts), chosen, prompt)
     warn_of_cuts(cut, len(vectors), chosen)
     return vectors
 

@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder or hub id, going by the tensors more than by what it declares."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -171,7 +172,8 @@ def read(source: str) -> SavedModel:
   path = _config_path(source)
   theirs = files.read_object(path)
   family, settings = _family_and_settings(theirs, path)
-  config, tokenizer = EncoderConfig.from_settings(settings), load_tokenizer(source)
+  config = EncoderConfig.from_settings(settings)
+  tokenizer = sentence_transformers.with_casing(source, load_tokenizer(source, has_weights=True))
   encoder = family.encoder(config)
   tensors = _renamed(read_tensors(source), family, encoder)
   _require(encoder, tensors, source)
@@ -191,12 +193,18 @@ def read(source: str) -> SavedModel:
   skipped = tuple(name for name in tensors if name not in used)
   _refuse_strays(skipped, encoder, source)
 
-  head, pooling = _head(table, theirs, params, path), sentence_transformers.read_pooling(source)
+  head = _head(table, theirs, params, path)
+  pooling, dense = sentence_transformers.read_pooling(source, tokenizer, config.hidden_size)
+  differs = any(not np.array_equal(params.get(name, x), x) for name, x in dense.items())
+  if pooling and differs and head.kind != "none":  # The head needs its own pooler.
+    pooling, dense = pooling._replace(kind="cls + Dense"), {}
+  params |= dense
+  length = sentence_transformers.read_length(source) if head.kind == "sequence" else None
+  if length and length < (config.max_length or math.inf):
+    head = dataclasses.replace(head, options={**head.options, "seq_len": length})
   if OUR_KEY in theirs:
     _, ours, our_pooling = native.parse(theirs[OUR_KEY], path)
-    kinds = (pooling and pooling.kind, our_pooling and our_pooling.kind)
-    if not pooling or kinds == (sentence_transformers.POOLER_STEPS, "pooler"):
-      pooling = our_pooling
+    pooling = pooling or our_pooling
     # The model may have been trained further in transformers, which copies keys it does not know.
     same_labels = ours.labels == head.labels or (table and table.default_labels)
     if ours.kind == head.kind and len(ours.labels) == len(head.labels) and same_labels:

@@ -51,13 +51,23 @@ def model_files(objects: list[str]) -> list[str]:
   return [name for name in objects if name.startswith(wanted) or not name.startswith(spare)]
 
 
+def _pooling_as_json(pooling: Pooling) -> dict[str, Any]:
+  """What few models have is written only for those."""
+  stored = {
+    name: value
+    for name, value in pooling._asdict().items()
+    if name in ("kind", "normalize", "max_length") or value != Pooling._field_defaults[name]
+  }
+  return stored | ({"prompts": dict(pooling.prompts)} if pooling.prompts else {})
+
+
 def describe(settings: Mapping[str, Any], head: Head, pooling: Pooling | None) -> dict[str, Any]:
   return {
     "format": FORMAT,
     "format_version": FORMAT_VERSION,
     "model": dict(settings),
     "head": dataclasses.asdict(head),
-    "pooling": pooling and pooling._asdict(),
+    "pooling": pooling and _pooling_as_json(pooling),
   }
 
 
@@ -74,8 +84,10 @@ def parse(description: Any, path: Path) -> tuple[dict[str, Any], Head, Pooling |
     settings, head, pooling = (description[key] for key in ("model", "head", "pooling"))
     EncoderConfig.from_settings(settings)
     head = Head(**head | {"labels": tuple(head["labels"])})
-    return settings, head, pooling and Pooling(**pooling)
-  except (KeyError, TypeError) as error:
+    if pooling:
+      pooling = Pooling(**pooling | {"prompts": tuple(pooling.get("prompts", {}).items())})
+    return settings, head, pooling
+  except (AttributeError, KeyError, TypeError) as error:
     raise Error(f"{path} is damaged ({error!r}). Restore it from a good copy.") from None
 
 
@@ -161,5 +173,6 @@ def read(path: Path) -> SavedModel:
     knowledge=load_knowledge(top),
     read_params=read_params,
     hides_spare_rows=place.parent != top,  # An export has none that a run hid.
+    run_record=_run_record(top),
     custom_attention=attention if plugins.is_custom(attention) else None,
   )

@@ -41,9 +41,18 @@ def entity_inputs(folder: Path, width: int, marked: list[list[str]], rows: list)
 def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
   about = json.loads((folder / "model.json").read_bytes())
   special = json.loads((folder / "tokenizer_config.json").read_bytes())
-  tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-  tokenizer.enable_padding(pad_id=tokenizer.token_to_id(special["pad_token"]))
-  parts = marked = [text.split("\t", 1) for text in texts]
+  is_plain = (folder / "plain_tokenizer.json").exists()  # With it, a typed [SEP] is text.
+  tokenizer = tokenizers.Tokenizer.from_file(str(folder / f"{'plain_' * is_plain}tokenizer.json"))
+  tokenizer.encode_special_tokens = is_plain
+  if pooling := about["pooling"]:
+    prompt = pooling.get("prompts", {}).get(pooling.get("default_prompt_name"), "")
+    texts = [prompt + text for text in texts]
+    if pooling["max_length"]:
+      side = special.get("truncation_side", "right")
+      tokenizer.enable_truncation(pooling["max_length"], direction=side)
+  whole = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+  tokenizer.enable_padding(pad_id=whole.token_to_id(special["pad_token"]))
+  parts = marked = [[text] if pooling else text.split("\t", 1) for text in texts]
   entities = about["model"].get("entities", {"layout": "off"})
   if has_entities := entities["layout"] != "off":
     parts = [[MENTION.sub(r"\2", part) for part in text] for text in marked]

@@ -35,6 +35,7 @@ class SavedModel:
   read_params: Callable[[], Params]
   skipped: tuple[str, ...] = ()  # The tensors in its files that have no place in `params`.
   hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
+  run_record: Mapping[str, Any] | None = None  # The config.json of its run, if it is one.
   knowledge: Knowledge | None = None
   custom_attention: str | None = None  # The name of the user's function that it was trained with.
 

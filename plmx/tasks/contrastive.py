@@ -12,11 +12,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log
+from plmx.config.keys.contrastive import POOLINGS
 from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
 from plmx.data.embeddings.benchmark import Benchmark, Plot
-from plmx.data.embeddings.views import rows_of
 from plmx.data.random import RowRandom
-from plmx.data.task_rows import tokenize
+from plmx.data.task_rows import TaskRows, tokenize
 from plmx.errors import Error
 from plmx.kernels.dropout import fold_in
 from plmx.models.encoder import Encoder
@@ -25,10 +25,10 @@ from plmx.models.pooling import Pooling, pool
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.contrastive_data import load_data
 from plmx.tasks.contrastive_losses import anchor_losses, find_negatives
+from plmx.tasks.embedding_inputs import embedding_rows, prompted
 from plmx.tasks.text import TOKEN_INPUTS, TextTask, tokens_of
 
 _INPUTS = (*TOKEN_INPUTS, "class_positions")
-_THROUGH_POOLER = ("cls", "pooler")  # In training.
 
 
 class Contrastive(TextTask):
@@ -38,9 +38,7 @@ class Contrastive(TextTask):
     self._data = load_data(config, self.given_tokenizer)
     self.use_tokenizer(self._data.tokenizer, self._data.tokenizer.layout(1))
     self._settle(len(self._data.views))
-    views = [rows_of(view, self.tokenizer, data.seq_len) for view in self._data.views]
-    if cut := sum((v.spans.stops[:, 0] < v.pieces.stops).sum() for v in views):
-      log.info(f"{cut:,} texts are cut to {data.seq_len} tokens (data.seq_len) in training.")
+    views = self._training_rows()
     self._views = views * 2 if len(views) == 1 else views  # Only dropout tells these two apart.
     lengths = np.max([view.lengths for view in views], axis=0)
     padded = padded_lengths(lengths, choose_lengths(lengths, data.buckets, data.seq_len))
@@ -51,9 +49,35 @@ class Contrastive(TextTask):
     self.best_by = self._data.dev.metric if self._data.dev else None
     self._score_on(self._data.dev)
 
+  def _training_rows(self) -> list[TaskRows]:
+    """If the model has prompts for search, an anchor is a query, and the others are documents."""
+    pooling, seq_len, count = self.pooling, self.config.data.seq_len, len(self._data.views)
+    query, document = pooling.search_prompts
+    is_search = count > 1 and (query or document)
+    prompts = [query, document, document] if is_search else [pooling.prompt()] * count
+    length = min(seq_len, pooling.max_length or seq_len)
+    views = [
+      embedding_rows(view, self.tokenizer, length, prompt)
+      for view, prompt in zip(self._data.views, prompts, strict=False)
+    ]
+    is_cut = [
+      (v.spans.stops - v.spans.starts)[:, 0] < v.pieces.stops - v.pieces.starts for v in views
+    ]
+    if cut := np.sum(is_cut):
+      setting = "data.seq_len" if length == seq_len else "task.max_length"
+      log.info(f"{cut:,} texts are cut to {length} tokens ({setting}) in training.")
+    return views
+
   def _settle(self, num_views: int) -> None:
-    task, model = self.config.task, self.config.model
-    task.pooling = task.pooling or ("cls" if num_views == 1 else "pooler")
+    task, model, own = self.config.task, self.config.model, self._start_pooling
+    if own and not task.pooling and own.kind not in POOLINGS:
+      raise Error(
+        f"The pooling of {self.config.init_from} is {own.kind!r}, which plmx lacks. To train its "
+        f"encoder with another, set task.pooling to one of: {', '.join(POOLINGS)}."
+      )
+    task.pooling = task.pooling or (own.kind if own else "cls" if num_views == 1 else "pooler")
+    if task.dense_for_cls is None and own and own.kind == "cls" and not self._start_has_dense:
+      task.dense_for_cls = False  # A random layer would spoil what the model has learned.
     has_prompts = model.prompts.layout != "off"
     task.train_encoder = not has_prompts if task.train_encoder is None else task.train_encoder
     if task.hinge_weight and num_views < 3:
@@ -65,28 +89,48 @@ class Contrastive(TextTask):
       raise Error("Without dropout, a sentence's two views are the same. Raise model.dropout.")
     if not (task.train_encoder or has_prompts or task.pooling == "pooler"):
       raise Error("Nothing in the embedding would learn. Set model.prompts.layout=deep.")
+    if own and has_prompts and self.start and not self.start.config.prompts:
+      log.info(
+        "The new prompts change the embedding of init_from, so step 0 scores otherwise. With "
+        "model.prompts.layout=off, it starts as it is."
+      )
     if self.start is None and not task.train_encoder:
       log.warn("init_from is unset, so the frozen encoder is random, and will score low.")
 
   def _score_on(self, benchmark: Benchmark | None) -> None:
     self._benchmark, self.eval_rows = benchmark, len(benchmark.texts) if benchmark else 0
     if benchmark:
-      self._longest = self.encoder_config.working_length
-      self._scored = rows_of(
-        tokenize(self.tokenizer, benchmark.texts), self.tokenizer, self._longest
-      )
-      lengths = choose_lengths(self._scored.lengths, 4, self._longest)
+      cfg, self._benchmark = self.encoder_config, prompted(benchmark, self.pooling)
+      longest = self.pooling.within(cfg.max_length).max_length or cfg.working_length
+      pieces = tokenize(self.tokenizer, self._benchmark.texts)
+      self._scored = embedding_rows(pieces, self.tokenizer, longest)
+      lengths = choose_lengths(self._scored.lengths, 4, longest)
       self._padded = padded_lengths(self._scored.lengths, lengths)
 
   @property
   def pooling(self) -> Pooling:
-    return Pooling(self.config.task.pooling)
+    """An embedder keeps its normalisation, length limit, prompts and dimensions."""
+    task, own = self.config.task, self._start_pooling or Pooling()
+    return own._replace(kind=task.pooling, max_length=task.max_length or own.max_length)
+
+  @property
+  def _start_pooling(self) -> Pooling | None:
+    return self.start.pooling if self.start else None
+
+  @property
+  def _start_has_dense(self) -> bool:
+    """Whether `init_from` has a dense layer that was trained for its embedding."""
+    own, record = self._start_pooling, self.start and self.start.run_record
+    if own and own.kind == "cls":
+      return bool(record and record["task"].get("dense_for_cls") is not False)
+    return bool(own and own.kind == "pooler")
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     cfg, (encoder_key, pooler_key) = self.encoder_config, jax.random.split(key)
     tokens = tokens_of(self._views[0].batch(np.arange(1), self.config.data.seq_len))
     params = {"encoder": Encoder(cfg).init(encoder_key, tokens)["params"]}
-    if self.pooling.kind in _THROUGH_POOLER:
+    kind = self.pooling.kind
+    if kind == "pooler" or (kind == "cls" and self.config.task.dense_for_cls is not False):
       pooler = Linear(cfg, cfg.hidden_size)
       params["pooler"] = pooler.init(pooler_key, jnp.zeros(cfg.hidden_size))["params"]
     if self.config.task.train_encoder:
@@ -98,22 +142,22 @@ class Contrastive(TextTask):
 
   def new_layers(self) -> Sequence[str]:
     """A pooler that was trained for something else is a worse start than a new one."""
-    before = self.start and self.start.pooling
-    return () if before and before.kind in _THROUGH_POOLER else ("pooler",)
+    return () if self._start_has_dense else ("pooler",)
 
-  def _embed(self, params: Tree, rows: Batch, keys: Any, kind: str) -> Float[Array, "B D"]:
+  def _embed(self, params: Tree, rows: Batch, keys: Any, pooling: Pooling) -> Float[Array, "B D"]:
     tokens = tokens_of(rows)
     states: Any = Encoder(self.encoder_config).apply({"params": params["encoder"]}, tokens, keys)
-    return pool(Pooling(kind), states, tokens.segment_ids, rows["class_positions"], params)
+    return pool(pooling, states, tokens.segment_ids, rows["class_positions"], params)
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
     params = unflatten_dict(flatten_dict(context.frozen or {}) | flatten_dict(params))
     if not context.training:
-      return Output(outputs=self._embed(params, batch, None, self.pooling.kind))
+      return Output(outputs=self._embed(params, batch, None, self.pooling))
     count, views = batch["texts"].shape
     rows = {name: x.reshape(count * views, *x.shape[2:]) for name, x in batch.items() if x.ndim > 1}
     keys = fold_in(batch["keys"][:, None], jnp.arange(views)).reshape(-1)
-    vectors = self._embed(params, rows, keys, "pooler" if "pooler" in params else self.pooling.kind)
+    kind = "pooler" if "pooler" in params else self.pooling.kind
+    vectors = self._embed(params, rows, keys, Pooling(kind, dimensions=self.pooling.dimensions))
     return Output(outputs=(vectors.reshape(count, views, -1), batch["texts"], batch["is_real"]))
 
   def couple(self, outputs: Tree) -> Mapping[str, Float[Array, ""]]:

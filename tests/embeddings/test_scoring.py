@@ -7,7 +7,7 @@ import scipy.stats
 import sklearn.metrics
 
 import plmx
-from plmx.data.embeddings.retrieval import read_retrieval
+from plmx.data.embeddings.retrieval import from_pairs, read_retrieval
 from plmx.data.embeddings.similarity import Pair, Similarity, read_similarity, uniformity
 from plmx.data.task_files.records import Options
 from tests import support
@@ -96,3 +96,31 @@ def test_embed_keeps_ids_and_shares_many_rows_among_devices(toy_corpus, tmp_path
   np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-6)
   model, texts = plmx.load(run), [f"w{n} w{n % 7}" for n in range(601)]
   np.testing.assert_allclose(model.embed(texts)[::50], model.embed(texts[::50]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+  "query, judgements, recall, ndcg",
+  [
+    ("claim", {"b": 1}, 1, 1),  # The query itself, which is nearest, is not ranked.
+    ("claim", {"a": 1}, 0, 0),
+    ("claim", {"b": 1, "absent": 1}, 0.5, 1 / (1 + 1 / np.log2(3))),
+    ("another text", {"a": 1}, 1, 1),  # It only has the id of its answer.
+  ],
+)
+def test_retrieval_counts_as_beir_does(tmp_path, query, judgements, recall, ndcg):
+  documents = [
+    {"_id": name, "text": text} for name, text in zip("abc", ("claim", "reply", "x"), strict=True)
+  ]
+  support.write_jsonl(tmp_path / "corpus.jsonl", documents)
+  support.write_jsonl(tmp_path / "queries.jsonl", [{"_id": "a", "text": query}])
+  (tmp_path / "qrels").mkdir()
+  lines = "".join(f"a\t{name}\t{gain}\n" for name, gain in judgements.items())
+  (tmp_path / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n" + lines)
+  scores = read_retrieval(tmp_path, "test").score(np.array([[1, 0], [1, 0], [1, 1], [0, 1.0]]))
+  assert (scores["recall_at_1"], scores["ndcg_at_10"]) == pytest.approx((recall, ndcg))
+
+
+def test_a_held_out_anchor_does_not_find_itself():
+  search = from_pairs([("a", "b"), ("c", "a")])
+  places = {"a": [1, 0, 0], "b": [1, -1, 0], "c": [1, 1, 0.0]}
+  assert search.score(np.array([places[text] for text in search.texts]))["recall_at_1"] == 1

@@ -24,12 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action=argparse.BooleanOptionalAction,
     help="scale each vector to length 1 (default: the model's own choice)",
   )
+  parser.add_argument(
+    "--prompt_name",
+    metavar="NAME",
+    help="which of the model's prompts goes before each text, such as query (default: its own)",
+  )
 
 
 def run(arguments: argparse.Namespace) -> Any:
   from plmx.inference.embed_file import embed_file
 
   data, output = Path(arguments.data), Path(arguments.output)
-  return embed_file(
-    arguments.model, data, output, arguments.pooling, arguments.normalize, arguments.attention
-  )
+  how = arguments.pooling, arguments.normalize, arguments.attention, arguments.prompt_name
+  return embed_file(arguments.model, data, output, *how)

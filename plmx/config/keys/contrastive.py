@@ -18,9 +18,21 @@ SETTINGS = {
   "task.pooling": Setting(
     str,
     None,
-    "The model's embedding. `cls` and `pooler` both train through a new dense layer, which `cls` "
-    "then drops. Unset: `cls` for single sentences, or else `pooler`.",
+    "The model's embedding. Unset: that of `init_from` if it is an embedder, or else `cls` for "
+    "single sentences and `pooler` for pairs.",
     one_of(*POOLINGS),
+  ),
+  "task.dense_for_cls": Setting(
+    bool,
+    None,
+    "Whether `cls` trains through a dense layer, which it then drops, as in SimCSE. Unset: it "
+    "does, unless `init_from` embeds with `cls` already and has no such layer.",
+  ),
+  "task.max_length": Setting(
+    int,
+    None,
+    "Where the trained model cuts a text that it embeds. Unset: where `init_from` does.",
+    at_least(4),
   ),
   "task.temperature": Setting(float, 0.05, "Cosines are divided by this.", POSITIVE),
   "task.hinge_weight": Setting(

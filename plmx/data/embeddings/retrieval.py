@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float
 
 from plmx import files, log
 from plmx.data.embeddings.benchmark import Benchmark, Vectors, unit
@@ -15,54 +16,80 @@ from plmx.data.task_files.records import as_number
 from plmx.data.text_files import read_lines
 from plmx.errors import JSON_FAULTS, Error
 
+SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _RECALLED, _DEPTH = (1, 10, 100), 10
 _HEADERS = (("queryid",), ("corpusid", "docid"), ("score", "relevance"))
 _SCORES_AT_ONCE = 2**24
 
 
 class Retrieval(Benchmark):
-  """`gains` has, for each query, its relevant documents' numbers and how relevant each is."""
+  """`gains` has, for each query, its relevant documents' numbers and how relevant each is.
+
+  A number that is no document's counts as one that is never found. `selves` has, for each query
+  that is also a document, that document's number. As in BEIR, it is left out of the ranking.
+  """
 
   metric = "ndcg_at_10"
+  similarity = "cosine"
 
   def __init__(
-    self, queries: Sequence[str], documents: Sequence[str], gains: Sequence[Mapping[int, float]]
+    self,
+    queries: Sequence[str],
+    documents: Sequence[str],
+    gains: Sequence[Mapping[int, float]],
+    selves: Sequence[int | None] | None = None,
   ) -> None:
-    self.texts, self._gains = [*queries, *documents], gains
+    self.texts, self.num_queries, self._gains = [*queries, *documents], len(queries), gains
+    self._selves = selves or [None] * len(queries)
+
+  def _closeness(self, queries: Vectors, documents: Vectors) -> Float[np.ndarray, "Q N"]:
+    if self.similarity in ("cosine", "dot"):
+      return queries @ documents.T
+    import scipy.spatial.distance
+
+    distance = "cityblock" if self.similarity == "manhattan" else "euclidean"
+    return -scipy.spatial.distance.cdist(queries, documents, distance)
 
   def score(self, vectors: Vectors) -> dict[str, float]:
-    queries, documents = np.split(unit(vectors), [len(self._gains)])
+    vectors = unit(vectors) if self.similarity == "cosine" else vectors
+    queries, documents = np.split(vectors, [self.num_queries])
     rows: list[dict[str, float]] = []
     size = max(_SCORES_AT_ONCE // len(documents), 1)
     for start in range(0, len(queries), size):
-      cosines = queries[start : start + size] @ documents.T
-      rows += map(_score_query, cosines, self._gains[start : start + size])
+      some = slice(start, start + size)
+      closeness = self._closeness(queries[some], documents)
+      rows += map(_score_query, closeness, self._gains[some], self._selves[some])
     means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
     return {"examples": len(rows), **means}
 
 
-def _score_query(cosines: np.ndarray, gains: Mapping[int, float]) -> dict[str, float]:
+def _score_query(
+  closeness: Float[np.ndarray, "N"], gains: Mapping[int, float], itself: int | None
+) -> dict[str, float]:
   """Of documents that tie, the irrelevant come first, so a constant model scores lowest."""
-  relevant = sorted(gains, key=lambda number: (-cosines[number], gains[number]))
-  others = np.delete(cosines, relevant)
-  ranks = np.array([1 + n + (~(others < cosines[x])).sum() for n, x in enumerate(relevant)])
+  ranked = (number for number in gains if number < len(closeness) and number != itself)
+  relevant = sorted(ranked, key=lambda number: (-closeness[number], gains[number]))
+  others = np.delete(closeness, np.array(relevant + ([] if itself is None else [itself]), int))
+  ranks = np.array([1 + n + (~(others < closeness[x])).sum() for n, x in enumerate(relevant)])
   found, best = np.array([gains[x] for x in relevant]), sorted(gains.values())[::-1][:_DEPTH]
   discounted = (found / np.log2(ranks + 1))[ranks <= _DEPTH].sum()
+  first = ranks[0] if relevant else np.inf
   return {
-    **{f"recall_at_{k}": np.mean(ranks <= k) for k in _RECALLED},
-    "mrr": 1 / ranks[0],
-    "mrr_at_10": (ranks[0] <= _DEPTH) / ranks[0],
-    "ndcg_at_10": discounted / (best / np.log2(np.arange(len(best)) + 2)).sum(),
+    **{f"recall_at_{k}": np.sum(ranks <= k) / max(len(gains), 1) for k in _RECALLED},
+    "mrr": 1 / first,
+    "mrr_at_10": (first <= _DEPTH) / first,
+    "ndcg_at_10": discounted / (best / np.log2(np.arange(len(best)) + 2)).sum() if best else 0.0,
   }
 
 
 def from_pairs(pairs: Sequence[Sequence[str]]) -> Retrieval:
-  """Each first text is to find its second among all the later ones."""
+  """Each first text is to find its second among all the later ones, other than itself."""
   documents = {text: n for n, text in enumerate(dict.fromkeys(t for p in pairs for t in p[1:]))}
   gains: dict[str, dict[int, float]] = collections.defaultdict(dict)
   for query, answer, *_ in pairs:
     gains[query][documents[answer]] = 1
-  return Retrieval(list(gains), list(documents), list(gains.values()))
+  selves = [None if documents.get(q) in gains[q] else documents.get(q) for q in gains]
+  return Retrieval(list(gains), list(documents), list(gains.values()), selves)
 
 
 def record_text(line: str, place: str) -> tuple[str | None, str]:
@@ -106,19 +133,25 @@ def read_retrieval(path: files.PathLike, split: str) -> Retrieval:
       f"qrels/{split}.tsv, or another file in qrels/."
     )
   queries, documents = (_read_texts(qrels.parents[1], name) for name in ("queries", "corpus"))
-  numbers, absent = {key: n for n, key in enumerate(documents)}, 0
+  numbers = {key: n for n, key in enumerate(documents)}
   gains: dict[str, dict[int, float]] = collections.defaultdict(dict)
   columns = ("a query's id", "a document's id", "a score")
   for line, (query, document, score) in read_rows(qrels, columns, _HEADERS):
     if (gain := as_number(score)) is None or query not in queries:
       raise Error(f"{qrels}, line {line}: its query is unknown, or its score no number. Mend it.")
-    absent += gain > 0 and document not in numbers
-    if gain > 0 and document in numbers:
-      gains[query][numbers[document]] = gain
-  if not gains:
+    judged = gains[query]  # One with no relevant document counts too, as in trec_eval.
+    if gain > 0:
+      judged[numbers.setdefault(document, len(numbers))] = gain
+  found = [number < len(documents) for judged in gains.values() for number in judged]
+  if not any(found):
     raise Error(f"{qrels} names no relevant document of the corpus. Check that they are one set.")
-  if absent:
-    log.warn(
-      f"{absent:,} judgement(s) in {qrels} name a document that is absent, and are left out."
-    )
-  return Retrieval([queries[key] for key in gains], list(documents.values()), list(gains.values()))
+  if absent := found.count(False):
+    log.warn(f"{absent:,} judgement(s) in {qrels} name an absent document, and count as missed.")
+
+  def itself(key: str) -> int | None:
+    """A set may also give a query the id of its answer, which is another text."""
+    is_answer = key in documents and numbers[key] in gains[key] and documents[key] != queries[key]
+    return numbers[key] if key in documents and not is_answer else None
+
+  texts = [queries[key] for key in gains], list(documents.values())
+  return Retrieval(*texts, list(gains.values()), list(map(itself, gains)))

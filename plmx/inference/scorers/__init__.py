@@ -17,9 +17,10 @@ from plmx.data.embeddings.benchmark import Benchmark
 from plmx.data.embeddings.retrieval import is_retrieval
 from plmx.data.task_files.records import Options
 from plmx.errors import Error
-from plmx.inference.model import Model
+from plmx.inference.model import Model, warn_of_cuts
 from plmx.inference.predict import Predictor
 from plmx.interop import graph_run
+from plmx.tasks.embedding_inputs import prompted
 from plmx.train import report
 
 
@@ -35,9 +36,26 @@ class Request:
   report: str | None = None
 
 
+def is_cross_encoder(request: Request) -> bool:
+  """Whether the model's head may read pairs, and no pooling makes an embedder of it."""
+  saved = request.load().saved
+  reads_pairs = saved.head.kind == "sequence" and saved.head.options.get("num_texts") != 1
+  return reads_pairs and not saved.pooling and not request.pooling
+
+
 def score_embeddings(request: Request, benchmark: Benchmark) -> dict[str, Any]:
+  if is_cross_encoder(request):
+    raise Error(
+      f"{request.source} scores texts with a head, as a cross-encoder does, and was not trained to "
+      "embed them. To score that head, give one labelled file and leave out --task. To embed with "
+      "its encoder all the same, add --pooling mean."
+    )
+  model = request.load()
+  pooling = model.pooling(request.pooling)
   with files.new_file(Path(request.report)) if request.report else nullcontext() as draft:
-    vectors = request.load().embed(benchmark.texts, request.pooling)
+    benchmark = prompted(benchmark, pooling)
+    vectors, cut = model.embed_counting_cuts(benchmark.texts, pooling)
+    warn_of_cuts(cut, len(vectors), pooling)
     scores = benchmark.score(vectors)
     if draft:
       body = report.table(scores) + report.plotted(benchmark.plots(vectors))

@@ -112,6 +112,8 @@ def _finish_tokenizer(model: SavedModel, folder: Path, max_length: int) -> None:
   types = ["token_type_ids"] if model.num_token_types > 1 else []
   settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
   settings["model_max_length"] = model.config.max_length or max_length
+  if model.head.kind == "sequence" and "seq_len" in model.head.options:  # Where `predict` cuts.
+    settings["model_max_length"] = model.head.options["seq_len"]
   # Their heads read the class token at the very start or the very end of the padded row.
   settings["padding_side"] = "right" if model.tokenizer.layout(1).class_token_is_first else "left"
   files.write_json(folder / "tokenizer_config.json", settings)
@@ -147,12 +149,14 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   _finish_tokenizer(model, folder, max_length)
   if model.config.prompts:  # sentence-transformers would run it without them.
     return prompt_files.how_to_use(model.config, model.pooling)
-  if model.pooling and model.pooling.kind in sentence_transformers.KINDS:
-    length = model.pooling.max_length or max_length
-    sentence_transformers.write_pooling(folder, model.pooling, params, width, length)
-    use += _EMBED
-  elif model.pooling:
-    log.warn(f"The pooling {model.pooling.kind} cannot be written for sentence-transformers.")
+  if not model.pooling:
+    return use
+  pooling = model.pooling.within(model.config.max_length)
+  pooling = pooling._replace(max_length=pooling.max_length or max_length)
+  sentence_transformers.write_pooling(folder, pooling, params, width, model.tokenizer)
+  if sentence_transformers.can_compute(pooling, model.tokenizer):
+    return use + _EMBED
+  log.warn(f"sentence-transformers cannot pool this model with {pooling.kind}, and will refuse to.")
   return use
 
 

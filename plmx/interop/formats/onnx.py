@@ -32,6 +32,9 @@ python run.py "A text." "Another text."
 `model.onnx` takes `input_ids`, `attention_mask` and `token_type_ids`, each int64 of shape [batch,
 length], for any batch and **any length up to {max_length}**. It gives {outputs}. `model.json` has
 the labels."""
+_PROMPTS = """
+
+A text goes after one of the prompts in `model.json`. run.py takes the default one."""
 _ENTITIES = """
 
 It also takes `entity_mask`, which is 1 on the first token of each mention, and the float32
@@ -61,10 +64,15 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
     ) from None
   is_large = sum(x.nbytes for x in jax.tree.leaves(model.params)) > _MOST_BYTES_INSIDE
   onnx.save(graph, folder / "model.onnx", save_as_external_data=is_large, location="model.data")
-  description = native.describe(model.stored_settings, model.head, model.pooling)
+  pooling = model.pooling and model.pooling.within(model.config.max_length)
+  description = native.describe(model.stored_settings, model.head, pooling)
   files.write_json(folder / native.DESCRIPTION, description | {"max_length": max_length})
+  if model.head.task or model.pooling:  # Others take masks, so their special tokens can be typed.
+    files.write_text(folder / "plain_tokenizer.json", model.tokenizer.literal_backend.to_str())
   shutil.copyfile(Path(__file__).parents[1] / "onnx_script.py", folder / "run.py")
   use = _USE.format(max_length=max_length, outputs=", ".join(f"`{name}`" for name in names))
+  if model.pooling and model.pooling.prompts:
+    use += _PROMPTS
   return use + _ENTITIES * bool(model.config.entities)
 
 
