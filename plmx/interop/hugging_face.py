@@ -204,7 +204,7 @@ def read(source: str) -> SavedModel:
     head = dataclasses.replace(head, options={**head.options, "seq_len": length})
   if OUR_KEY in theirs:
     _, ours, our_pooling = native.parse(theirs[OUR_KEY], path)
-    pooling = pooling or our_pooling
+    pooling = our_pooling if config.prompts or not pooling else pooling
     # The model may have been trained further in transformers, which copies keys it does not know.
     same_labels = ours.labels == head.labels or (table and table.default_labels)
     if ours.kind == head.kind and len(ours.labels) == len(head.labels) and same_labels:

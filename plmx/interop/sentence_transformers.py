@@ -52,21 +52,19 @@ def _read(source: str, name: str) -> dict[str, Any]:
   return files.read_object(path) if path else {}
 
 
+def _step_name(path: str) -> str:
+  """A class from another package must not pass for one of those that plmx has."""
+  name, is_theirs = path.rpartition(".")[2], path.startswith("sentence_transformers.")
+  return name if is_theirs or name not in ("Transformer", "Pooling", "Normalize") else path
+
+
 def _steps(source: str) -> list[tuple[str, str]] | None:
-  """Each module's class and folder. A class from another package keeps its whole name."""
+  """Each module's class and folder."""
   path = hub.model_file(source, _MODULES)
   if path is None:
     return None
   try:
-    return [
-      (
-        m["type"].rpartition(".")[2]
-        if m["type"].startswith("sentence_transformers.")
-        else m["type"],
-        m["path"],
-      )
-      for m in files.read_json(path)
-    ]
+    return [(_step_name(module["type"]), module["path"]) for module in files.read_json(path)]
   except (KeyError, TypeError, AttributeError):
     raise Error(f"{path} is no list of modules. Download or copy it again.") from None
 

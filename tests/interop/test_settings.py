@@ -282,11 +282,22 @@ def test_every_export_keeps_the_settings(embedder, tmp_path):
   np.testing.assert_allclose([json.loads(x)["embedding"] for x in lines], wanted, atol=1e-5)
 
 
-def test_the_library_refuses_an_export_whose_pooling_it_lacks(tmp_path):
-  library = support.need("sentence_transformers")
-  export(toys.model(toys.HEADS["none"], Pooling("first_last_mean")), "hf", tmp_path / "hf")
-  assert plmx.load(tmp_path / "hf").pooling().kind == "first_last_mean"
-  with pytest.raises(ValueError, match="first_last_mean"):
+@pytest.mark.parametrize(
+  "kind, prompts, words",
+  [("first_last_mean", False, "first_last_mean"), ("cls", True, "soft_prompts")],
+)
+def test_the_library_refuses_an_export_that_it_would_get_wrong(tmp_path, kind, prompts, words):
+  library, model = (
+    support.need("sentence_transformers"),
+    toys.model(toys.HEADS["none"], Pooling(kind)),
+  )
+  if prompts:
+    table = np.ones((2, 2, toys.WIDTH), np.float32)
+    model.params["encoder"]["prompts"] = {"table": table}
+    model = model.changed(prompts={"layout": "deep", "length": 2})
+  export(model, "hf", tmp_path / "hf")
+  assert plmx.load(tmp_path / "hf").pooling().kind == kind
+  with pytest.raises(ValueError, match=words):
     library.SentenceTransformer(str(tmp_path / "hf"), device="cpu")
 
 

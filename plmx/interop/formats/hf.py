@@ -17,6 +17,7 @@ from plmx.interop.saved import SavedModel
 from plmx.interop.sources import open_to_run
 from plmx.interop.tensor_files import Tensors
 from plmx.interop.transfer import summarise
+from plmx.models.pooling import Pooling
 
 _USE = """```python
 # pip install torch '{transformers}'
@@ -147,7 +148,9 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
   files.write_json(folder / "config.json", config)
   _finish_tokenizer(model, folder, max_length)
-  if model.config.prompts:  # sentence-transformers would run it without them.
+  if model.config.prompts:  # sentence-transformers would run it without them, so it must refuse.
+    refused = Pooling("needs_its_soft_prompts", max_length=max_length)
+    sentence_transformers.write_pooling(folder, refused, params, width, model.tokenizer)
     return prompt_files.how_to_use(model.config, model.pooling)
   if not model.pooling:
     return use
