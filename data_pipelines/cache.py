@@ -51,7 +51,7 @@ def _prepared(
   from plmx.data_pipelines import prepare, sample
 
   options = _training_options(vocab_size, kind)
-  vocabulary = tokenizer.fingerprint if tokenizer else options
+  vocabulary = [tokenizer.fingerprint, tokenizer.markers] if tokenizer else options
   contents = [] if path is None else _contents([path])
 
   def build(folder: Path) -> dict[str, Any]:

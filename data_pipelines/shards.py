@@ -42,7 +42,9 @@ def group(all_blocks: Iterable[Block]) -> Iterator[list[Block]]:
 
 def name_of(run: Sequence[Block], tokenizer: Tokenizer) -> str:
   """A hash of all that the shard depends on, so that a resumed job never takes a stale one."""
-  digest = hashlib.sha256(f"{plmx.__version__} {VERSION} {tokenizer.fingerprint}".encode())
+  digest = hashlib.sha256(
+    f"{plmx.__version__} {VERSION} {tokenizer.fingerprint} {tokenizer.markers}".encode()
+  )
   for block in run:
     text = block.content if isinstance(block.content, str) else repr(block.content)
     about = block.parser.__module__, block.path, block.first, block.is_last, len(text)

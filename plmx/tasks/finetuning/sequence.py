@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from plmx.data.layout import Spans
 from plmx.data.task_files import texts
 from plmx.data.task_files.records import Options, Table
 from plmx.data.task_files.texts import Texts
@@ -47,4 +46,5 @@ class SequenceKind(Kind):
     is_cut = (kept < lengths.reshape(-1, count)).any(1)
     self.warn_of_cuts(examples, is_cut)
     targets = {} if examples[0].label is None else {"targets": self.targets(examples)}
-    return TaskRows(layout, pieces, Spans(starts, starts + kept), np.arange(len(examples)), targets)
+    spans = self.tokenizer.kept_ranges(starts, pieces.stops.reshape(-1, count), kept)
+    return TaskRows(layout, pieces, spans, np.arange(len(examples)), targets)
