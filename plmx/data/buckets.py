@@ -1,4 +1,4 @@
-"""Batches of rows of like length, padded to one of a few lengths so that few shapes compile."""
+"""The batches of an epoch, padded to one of a few lengths so that few shapes compile."""
 
 import functools
 import math
@@ -42,6 +42,12 @@ def padded_lengths(lengths: Int[np.ndarray, "N"], buckets: Sequence[int]) -> Int
   return np.asarray(buckets)[np.searchsorted(buckets, lengths)]
 
 
+def longest_in_random_batches(lengths: Int[np.ndarray, "N"], size: int) -> Int[np.ndarray, "steps"]:
+  """Of one draw that no seed changes, so that the runs of a sweep compile the same shapes."""
+  shuffled = lengths[np.argsort(RowRandom.of(0, 0, np.arange(len(lengths))).bits("rows"))]
+  return np.maximum.reduceat(shuffled, np.arange(0, len(lengths), size))
+
+
 class Planned(NamedTuple):
   rows: Int[np.ndarray, "B"]
   is_real: Bool[np.ndarray, "B"]  # An epoch's one short batch is filled with copies.
@@ -49,10 +55,13 @@ class Planned(NamedTuple):
 
 
 class Epochs:
-  """Every row once an epoch, shuffled within its bucket, and the batches shuffled among them."""
+  """Every row once an epoch, shuffled. With `by_length`, a batch's rows come from one bucket."""
 
-  def __init__(self, padded: Int[np.ndarray, "N"], batch_size: int, seed: int) -> None:
+  def __init__(
+    self, padded: Int[np.ndarray, "N"], batch_size: int, seed: int, by_length: bool = True
+  ) -> None:
     self._padded, self._batch_size, self._seed = padded, batch_size, seed
+    self._groups = -padded if by_length else np.zeros_like(padded)
     self.steps = math.ceil(len(padded) / batch_size)
     self._orders = functools.lru_cache(2)(self._shuffle)
 
@@ -60,15 +69,16 @@ class Epochs:
     def noise(name: str, count: int) -> np.ndarray:
       return RowRandom.of(self._seed, epoch, np.arange(count)).bits(name)
 
-    rows = np.lexsort((noise("rows", len(self._padded)), -self._padded))
+    rows = np.lexsort((noise("rows", len(self._padded)), self._groups))
     return rows, np.argsort(noise("batches", self.steps))
 
   @property
   def longest_step(self) -> int:
-    return int(np.argmin(self._orders(0)[1]))
+    rows, batches = self._orders(0)
+    return int(np.argmax(batches == self._padded[rows].argmax() // self._batch_size))
 
   def batch(self, step: int) -> Planned:
     rows, batches = self._orders(step // self.steps)
     places = batches[step % self.steps] * self._batch_size + np.arange(self._batch_size)
     chosen = rows[np.minimum(places, len(rows) - 1)]
-    return Planned(chosen, places < len(rows), int(self._padded[chosen[0]]))
+    return Planned(chosen, places < len(rows), int(self._padded[chosen].max()))

@@ -40,6 +40,13 @@ SETTINGS = {
   "data.labels": Setting(
     tuple, None, "Every label, in the order of the outputs. Unset: the training file's, sorted."
   ),
+  "data.batching": Setting(
+    str,
+    "random",
+    "`random` batches, or batches `by_length`, which have less padding but can score lower.",
+    one_of("random", "by_length"),
+    in_version_1="by_length",
+  ),
   "data.buckets": Setting(
     int,
     4,

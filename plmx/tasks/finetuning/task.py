@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log
 from plmx.config.flat import to_plain
-from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
+from plmx.data.buckets import Epochs, Planned, longest_in_random_batches, padded_lengths
 from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files.labels import listed
 from plmx.data.task_rows import TaskRows
@@ -22,12 +22,14 @@ from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error, suggestion
 from plmx.models.task_heads import Head, HeadedModel, module_for, new_params
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
+from plmx.tasks.finetuning import padding
 from plmx.tasks.finetuning.kind import TRAINED_HERE, Kind
 from plmx.tasks.finetuning.splits import load_splits
 from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
 _SAMPLED_ROWS = 1024
+_LONGEST_ROWS = -1  # A step that is never trained. If its rows fit when packed, any step's do.
 
 
 def rate_for(width: int) -> float:
@@ -77,20 +79,25 @@ class FineTuning(TextTask):
       config.model.num_token_types = max(config.model.num_token_types, types)
     self.use_tokenizer(tokenizer, layout)
 
-    # The same lengths serve every split, so training and evaluation compile each at most once.
-    lengths = [split.rows.lengths for split in (self._train, self._dev, self._test) if split]
-    self.buckets = choose_lengths(np.concatenate(lengths), data.buckets, data.seq_len)
-    padded = padded_lengths(lengths[0], self.buckets)
-    self._epochs = Epochs(padded, config.batch_size, config.seed)
-    self._row_weight = self._mean_weight() if len(set(padded)) > 1 else None
+    lengths, by_length = self._train.rows.lengths, data.batching == "by_length"
+    scored = np.concatenate([split.rows.lengths for split in (self._dev, self._test) if split])
+    if data.pack is None:
+      data.pack = padding.is_worth_packing(config, self.encoder_config, lengths)
+    self.buckets, self._scored_buckets = padding.buckets_of(config, lengths, scored)
+    padded = padded_lengths(lengths, self.buckets)
+    self._epochs = Epochs(padded, config.batch_size, config.seed, by_length)
+    self._row_weight = self._mean_weight() if by_length and len(set(padded)) > 1 else None
     self.train_rows, self.eval_rows = len(padded), len(self._dev.rows)
-    self.largest_step = self._epochs.longest_step
+    self.largest_step = _LONGEST_ROWS if data.pack else self._epochs.longest_step
+    if not by_length:
+      padded = padded_lengths(longest_in_random_batches(lengths, config.batch_size), self.buckets)
     sequences = np.prod(self._train.rows.spans.starts.shape[1:-1])
     self.flops_per_row = float(sequences * np.mean(self.encoder_config.flops_per_row(padded)))
     log.info(
       f"{len(self._train.examples):,} examples in {self.train_rows:,} rows train, "
       f"{len(self._dev.examples):,} are scored by {metric}, and {len(splits.test):,} are the test. "
-      f"Rows are padded to {', '.join(map(str, self.buckets))} tokens."
+      f"Rows are {'packed into' if data.pack else 'padded to'} "
+      f"{', '.join(map(str, self.buckets))} tokens."
     )
 
   def _new_head(self, kind: type[Kind], examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
@@ -141,16 +148,22 @@ class FineTuning(TextTask):
     losses = {"loss": self.kind.loss(outputs, batch) * batch["is_real"]}
     return Output(losses, outputs=None if context.training else self.kind.reduce(outputs, batch))
 
+  def _planned(self, step: int) -> Planned:
+    if step != _LONGEST_ROWS:
+      return self._epochs.batch(step)
+    rows = np.resize(self._train.rows.by_length, self.config.batch_size)
+    return Planned(rows, np.ones(len(rows), bool), self.buckets[-1])
+
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
-    planned = self._epochs.batch(step)
+    planned = self._planned(step)
     batch = self._train.rows.batch(planned.rows[rows], planned.length)
     if self._row_weight:
       batch["mean_weight"] = np.full(len(rows), self._row_weight, np.float32)
-    return batch | {"is_real": planned.is_real[rows], "keys": self.keys(step, rows)}
+    return batch | {"is_real": planned.is_real[rows], "keys": self.keys(max(step, 0), rows)}
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
     chosen = self._scored.rows.by_length[rows]
-    length = padded_lengths(self._scored.rows.lengths[chosen], self.buckets).max()
+    length = padded_lengths(self._scored.rows.lengths[chosen], self._scored_buckets).max()
     return self._scored.rows.batch(chosen, length) | {"is_real": np.ones(len(rows), bool)}
 
   def score(self, outputs: Tree) -> Mapping[str, float]:
