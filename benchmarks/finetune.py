@@ -24,6 +24,7 @@ def main(task, folder, seed):
   config.optimizer.learning_rate = recipe["learning_rate"]
   config.seed, config.epochs, config.batch_size = int(seed), recipe["epochs"], recipe["batch_size"]
   config.eval_every, config.task.metric = 0, "last"  # The peer does not choose on dev either.
+  config.data.drop_overlap, config.task.max_answer_tokens = False, 30  # As in the peer.
   with tempfile.TemporaryDirectory() as workdir:
     scores = {key.removeprefix("eval/"): x for key, x in plmx.run(config, workdir).items()}
   seconds = time.process_time() - start

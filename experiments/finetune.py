@@ -13,5 +13,5 @@ _LENGTHS = {"span": 384, "choice": 384}
 
 def get_config(kind: str = "classify") -> defaults.Config:
   config = defaults.finetuning(kind)
-  config.data.seq_len = _LENGTHS.get(kind, 256)  # Short rows cost little: batches are bucketed.
+  config.data.seq_len = _LENGTHS.get(kind, 256)  # A limit: short rows are not padded to it.
   return config

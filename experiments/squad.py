@@ -13,6 +13,7 @@ from plmx.config.recipes import Schedule
 def _bert() -> defaults.Config:
   config = recipes.finetuning("span", 384, Schedule(3e-5, 32, 2))  # The batch is our choice.
   config.data.window_step = 128
+  config.task.max_answer_tokens = 30
   return config
 
 
@@ -30,6 +31,7 @@ def _distractors() -> defaults.Config:
   config = recipes.linkbert_finetuning("span", 384, Schedule(3e-5, 12, 2, warmup=0))
   config.data.window_overlap = 128
   config.data.distractors = 2
+  config.task.max_answer_tokens = 30
   return config
 
 

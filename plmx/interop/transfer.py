@@ -1,6 +1,7 @@
 """Which of a model's weights a new run starts from."""
 
 import collections
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from plmx import log
 from plmx.data.tokenizer import Tokenizer
+from plmx.interop.label_layer import carried_over
 from plmx.interop.new_words import with_new_rows
 from plmx.interop.saved import Params, SavedModel
 from plmx.models.task_heads import LABEL_LAYER, Head
@@ -48,15 +50,19 @@ def transfer(
 ) -> list[Params]:
   """For each tree of `shapes`, the arrays of `start` with the same name. Logs what became of each.
 
-  A smaller array is kept as the first rows of a grown one. The label layer is kept only if its
-  outputs mean the same as before, and the layers in `anew` never are.
+  A smaller array is kept as the first rows of a grown one. The label layer is kept only if it
+  fits the `head`, and the layers in `anew` never are.
   """
   stored = flatten_dict(start.params, sep="/")
-  same_labels = (start.head.kind, start.head.labels) == (head.kind, head.labels)
+  kept = dict(start.params)
+  if LABEL_LAYER in kept:
+    kept[LABEL_LAYER] = carried_over(kept[LABEL_LAYER], start.head, head)
   offered = {
     name: array
-    for name, array in with_new_rows(stored, start.tokenizer, tokenizer).items()
-    if name.partition("/")[0] not in (*anew, *[LABEL_LAYER] * (not same_labels))
+    for name, array in with_new_rows(
+      flatten_dict(kept, sep="/"), start.tokenizer, tokenizer
+    ).items()
+    if name.partition("/")[0] not in anew
   }
   trees = [flatten_dict(tree or {}, sep="/") for tree in shapes]
   wanted = {name: leaf.shape for tree in trees for name, leaf in tree.items()}
@@ -66,7 +72,7 @@ def transfer(
   grown = [
     f"{name} from {list(stored[name].shape)} to {list(wanted[name])}"
     for name in taken
-    if stored[name].shape != wanted[name]
+    if stored[name].size < math.prod(wanted[name])
   ]
   log.info(
     f"Starting from {start.source}.\n"

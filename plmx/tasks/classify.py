@@ -10,9 +10,10 @@ import optax
 import scipy.special
 from jaxtyping import Array, Float, Int
 
+from plmx import log
 from plmx.data.task_files import texts
 from plmx.data.task_files.labels import listed
-from plmx.data.task_files.records import warn_of
+from plmx.data.task_files.records import as_number, warn_of
 from plmx.data.task_files.texts import Texts
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
@@ -25,7 +26,8 @@ from plmx.tasks.finetuning.sequence import SequenceKind
 from plmx.tasks.finetuning.task import task_of
 from plmx.tasks.metrics.labels import class_metrics
 
-_NEGATIVE = re.compile(r"0|-1|false|neg(ative)?|no|no[nt]?[-_ ].*", re.IGNORECASE)
+_NEGATIVE = re.compile(r"(label_)?0|-1|false|neg(ative)?|no|no[nt]?[-_ ].*", re.IGNORECASE)
+_POSITIVE = re.compile(r"true|pos(itive)?|yes", re.IGNORECASE)
 _NO_RELATION = re.compile(r"0|(.*-)?false|no_relation", re.IGNORECASE)
 _MANY_CLASSES = 20
 
@@ -33,7 +35,11 @@ _MANY_CLASSES = 20
 def usual_null(labels: Sequence[str]) -> int | None:
   """The negative one of two classes, or the one among named relations that says there is none."""
   if len(labels) == 2:
-    return int(bool(_NEGATIVE.fullmatch(labels[1])) and not _NEGATIVE.fullmatch(labels[0]))
+    votes = [
+      bool(_NEGATIVE.fullmatch(one) or _POSITIVE.fullmatch(other))
+      for one, other in (labels, labels[::-1])
+    ]
+    return votes.index(True) if sum(votes) == 1 else None
   found = [n for n, label in enumerate(labels) if _NO_RELATION.fullmatch(label)]
   is_scale = sum(label.isdecimal() for label in labels) > 1 or "true" in labels
   return found[0] if len(found) == 1 and not is_scale else None
@@ -55,6 +61,11 @@ class Classify(SequenceKind):
     self.null = self.usual_null(head.labels) if null is None else self.label_ids.find(str(null))
     if null is not None and self.null is None:
       raise Error(f"task.null_label is {null}, but the labels are {listed(head.labels)}. Give one.")
+    if self.null is None and len(head.labels) == 2:
+      log.info(
+        f"The names {listed(head.labels)} do not say which class is positive, so f1 is the mean of "
+        "both. For one class's, give the other as task.null_label."
+      )
 
   @classmethod
   def labels(cls, config: Any, examples: Sequence[Texts]) -> tuple[str, ...]:
@@ -75,6 +86,16 @@ class Classify(SequenceKind):
       ]
       warn_of(lone, "label(s) occur only once. Check their spelling")
     return labels
+
+  @classmethod
+  def measure(
+    cls, config: Any, trained: Sequence[Texts], tokenizer: Tokenizer, before: Head
+  ) -> dict[str, Any]:
+    """A start's null class stays one, unless it is a number, which any task may have."""
+    null = before.options.get("null_label")
+    if config.task.null_label is not None or null is None or as_number(null) is not None:
+      return {}
+    return {"null_label": null} if null in {example.label for example in trained} else {}
 
   def targets(self, examples: Sequence[Texts]) -> Int[np.ndarray, "N"]:
     return np.array([self.label_ids.of(e.label, e.place) for e in examples], np.int32)

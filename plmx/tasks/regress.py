@@ -1,4 +1,4 @@
-"""A number for one text or two, learned by squared error."""
+"""A number for one text or two, on any scale, learned by squared error."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,13 @@ from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.models.task_heads import Head, Outputs
+from plmx.models.task_heads.sequence import SCALE, scale_of
 from plmx.tasks.base import Batch
 from plmx.tasks.finetuning import sample
 from plmx.tasks.finetuning.kind import Kind, Prediction
 from plmx.tasks.finetuning.sequence import SequenceKind
 from plmx.tasks.finetuning.task import task_of
 from plmx.tasks.metrics.labels import score_metrics
-
-_WITHIN_REACH = 20  # A new head starts near 0, and moves by about the learning rate a step.
 
 
 class Regress(SequenceKind):
@@ -38,15 +37,24 @@ class Regress(SequenceKind):
   def labels(cls, config: Any, examples: Sequence[Texts]) -> tuple[str, ...]:
     scores = [example.label for example in examples]
     log.info(f"The scores run from {min(scores):g} to {max(scores):g}.")
-    if max(map(abs, scores)) > _WITHIN_REACH:
-      log.warn("Fine-tuning is too short to reach scores that large. Scale them to about 0 to 5.")
     return ("score",)
+
+  @classmethod
+  def measure(
+    cls, config: Any, trained: Sequence[Texts], tokenizer: Tokenizer, before: Head
+  ) -> dict[str, Any]:
+    """A new head starts near 0 and moves by about the learning rate, so it needs small targets."""
+    if not config.task.standardize:
+      return {}
+    scores = np.array([example.label for example in trained], np.float64)
+    return {SCALE: [float(scores.mean()), float(scores.std()) if np.ptp(scores) else 1.0]}
 
   def targets(self, examples: Sequence[Texts]) -> Float[np.ndarray, "N"]:
     return np.array([example.label for example in examples], np.float32)
 
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
-    return (outputs["logits"][:, 0] - batch["targets"]) ** 2
+    _, deviation = scale_of(self.head)
+    return ((outputs["logits"][:, 0] - batch["targets"]) / deviation) ** 2
 
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [{"score": score} for score in reduced[:, 0].tolist()]
@@ -55,7 +63,7 @@ class Regress(SequenceKind):
     return score_metrics(np.array([e.label for e in examples]), reduced[:, 0].astype(float))
 
   def target(self, row: Batch) -> dict[str, Any]:
-    return {"score": round(float(row["targets"]), 6)}
+    return {"score": float(f"{row['targets']:.7g}")}
 
 
 KIND: type[Kind] = Regress

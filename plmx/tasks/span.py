@@ -27,6 +27,7 @@ from plmx.tasks.text import tokens_of
 
 _NOWHERE = -2  # No token's source; special tokens have -1.
 _HEADS = {"independent": "span", "conditional": "conditional_span"}
+_USUAL_LIMIT, _CHINESE_LIMIT = 30, 64  # On an answer's tokens. In Chinese, each is one character.
 
 
 def _class_token_is_last(tokenizer: Tokenizer) -> bool:
@@ -41,6 +42,10 @@ def _answer_tokens(example: Question, pieces: Pieces, start: int, stop: int) -> 
   offsets = pieces.offsets[start:stop]
   inside = np.flatnonzero((offsets[:, 1] > example.span[0]) & (offsets[:, 0] < example.span[1]))
   return (start + inside[0], start + inside[-1]) if len(inside) else (_NOWHERE, _NOWHERE)
+
+
+def _usual_limit(passage: str) -> int:
+  return _CHINESE_LIMIT if answers.is_chinese(passage) else _USUAL_LIMIT
 
 
 def _within(batch: Batch, name: str) -> Bool[Array, "B L"]:
@@ -61,13 +66,39 @@ class Span(Kind):
     "data.window_step": None,
     "data.window_overlap": None,
     "task.max_question_tokens": 64,
-    "task.max_answer_tokens": 30,
+    "task.max_answer_tokens": None,
     "task.null_threshold": None,
     "task.answer_rules": "auto",
   }
   usual_length = 384
   examples = staticmethod(questions.from_table)
   sample = staticmethod(sample.questions)
+
+  @classmethod
+  def settle(cls, config: Any, before: Head) -> None:
+    if config.task.span_head == "auto":
+      names = {kind: name for name, kind in _HEADS.items()}
+      config.task.span_head = names.get(before.kind, "auto")
+
+  @classmethod
+  def measure(
+    cls, config: Any, trained: Sequence[Question], tokenizer: Tokenizer, before: Head
+  ) -> dict[str, Any]:
+    """The model must be able to give every answer that it is trained to give."""
+    if config.task.max_answer_tokens is not None:
+      return {}
+    passages = tokenize(tokenizer, [example.context for example in trained])
+    ends = np.array(
+      [
+        _answer_tokens(example, passages, start, stop)
+        for example, start, stop in zip(trained, passages.starts, passages.stops, strict=True)
+      ]
+    )
+    usual = before.options.get("max_answer_tokens") or 0
+    usual = max(usual, *map(_usual_limit, set(passages.texts)))
+    limit = max(usual, int((ends[:, 1] - ends[:, 0]).max()) + 1)
+    log.info(f"Answers may have up to {limit} tokens (task.max_answer_tokens).")
+    return {"max_answer_tokens": limit}
 
   @classmethod
   def new_head(cls, config: Any, examples: Sequence[Question], tokenizer: Tokenizer) -> Head:
@@ -117,7 +148,9 @@ class Span(Kind):
         table.append((n, *part, stop_before, *((first, last) if is_held else (_NOWHERE,) * 2)))
     warn_of(split, "answer(s) lie whole in no window, so they will be missed. Raise the overlap")
     owners, *columns = np.array(table, np.int32).T
+    limits = [options["max_answer_tokens"] or _usual_limit(e.context) for e in examples]
     by_row = {
+      "most_tokens": np.array(limits, np.int32)[owners],
       "passage": np.stack(columns[:2], 1),
       "home": np.stack(columns[2:4], 1),
       "stop_before": columns[4],
@@ -154,7 +187,7 @@ class Span(Kind):
     # A span belongs to its start's home, unless that earlier window ends before the span does.
     is_ours = (starts >= home[..., :1]) | (ends >= batch["stop_before"][:, None, None])
     is_valid = is_ours & (starts >= passage[..., :1]) & (starts < home[..., 1:])
-    is_valid &= (ends >= starts) & (ends < starts + self.options["max_answer_tokens"])
+    is_valid &= (ends >= starts) & (ends < starts + batch["most_tokens"][:, None, None])
     is_valid &= ends < passage[..., 1:]
     merits = jnp.where(is_valid, outputs["merits"], -jnp.inf)
     best = merits.reshape(len(merits), -1).argmax(1)

@@ -32,7 +32,9 @@ def test_class_metrics_equal_scikit_learn(classes, null, predicted):
 @pytest.mark.parametrize(
   "names, null",
   [("0 1", 0), ("equivalent not_equivalent", 1), ("no yes", 0), ("0 CPR:3 CPR:4", 0)]
-  + [("0 1 2", None), ("maybe no yes", None), ("advise DDI-false effect", 1)],
+  + [("0 1 2", None), ("maybe no yes", None), ("advise DDI-false effect", 1)]
+  + [("긍정 부정", None), ("1 2", None), ("acceptable unacceptable", None), ("-1 0", None)]
+  + [("LABEL_0 LABEL_1", 0), ("positive rest", 1), ("-1 1", 0), ("True False", 1)],
 )
 def test_the_class_that_f1_leaves_out(names, null):
   assert usual_null(names.split()) == null

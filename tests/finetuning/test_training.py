@@ -125,6 +125,7 @@ def test_the_rows_that_fill_a_short_batch_carry_no_weight(tmp_path):
   trainer = Trainer(*make_task(config))
   state, frozen = trainer.init()
   want = trainer.evaluate(state.params, frozen)["eval/mse"]
+  want /= np.var([record["score"] for record in toys.records("regress", 3)])
   assert trainer.step(state, frozen, trainer.inputs(0))[1]["loss"] == pytest.approx(want, rel=1e-5)
 
 
@@ -135,15 +136,16 @@ def test_a_word_counts_the_same_in_a_batch_of_short_rows_and_of_long_ones(tmp_pa
   path = str(support.write_jsonl(tmp_path / "both.jsonl", short + long))
   still = {"optimizer__learning_rate": 1e-12, "epochs": 1, "log_every": 1, "model__init_std": 0.5}
   config = toys.config("tag", tmp_path, data__path=path, data__eval_path=path, **still)
-  result = plmx.run(support.changed(config, data__buckets=2), tmp_path / "run")
+  by_length = {"data__batching": "by_length"}
+  result = plmx.run(support.changed(config, data__buckets=2, **by_length), tmp_path / "run")
   losses = support.history(tmp_path / "run", "loss")
   assert len(losses) == 3 and np.mean(losses) == pytest.approx(result["eval/loss"], rel=1e-5)
 
 
-def test_mrpc_has_little_padding_in_few_shapes(real_data):
+def test_mrpc_by_length_has_little_padding_in_few_shapes(real_data):
   config = plmx.get_config("glue:mrpc")
   config.init_from = support.hub_model("google/bert_uncased_L-2_H-128_A-2")
-  config.data.path = str(real_data / "tasks/glue/MRPC")
+  config.data.path, config.data.batching = str(real_data / "tasks/glue/MRPC"), "by_length"
   task, rows = make_task(config)[0], np.arange(32)
   train = [task.batch(step, rows) for step in range(task.config.steps)]
   dev = [task.eval_batch(np.minimum(start + rows, 407)) for start in range(0, 408, 32)]

@@ -147,11 +147,12 @@ def test_new_words_and_positions_join_the_old_rows_on_any_mesh(first, toy_corpus
   assert positions.shape == (40, 16) and positions[24:].all()
 
 
-def test_a_label_layer_is_kept_only_for_the_same_labels(capsys):
+def test_a_label_layer_is_kept_only_for_labels_that_it_knows(capsys):
   start = toys.model(toys.HEADS["sequence"])
   for head, kept in [
     (start.head, {"encoder", "pooler", "classifier"}),
-    (Head("sequence", toys.LABELS[::-1]), {"encoder", "pooler"}),
+    (Head("sequence", toys.LABELS[::-1]), {"encoder", "pooler", "classifier"}),
+    (Head("sequence", (*toys.LABELS[:-1], "another")), {"encoder", "pooler"}),
     (toys.HEADS["tagging"], {"encoder"}),
   ]:
     shapes = param_shapes(module_for(start.config, head))

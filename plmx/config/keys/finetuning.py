@@ -72,7 +72,13 @@ SETTINGS = {
     object,
     None,
     "`classify`, `relation`: the class that `f1` leaves out. Unset: the negative one of two, or "
-    "one that means no relation.",
+    "one that means no relation, if its name says so.",
+  ),
+  "task.standardize": Setting(
+    bool,
+    True,
+    "`regress`: learn in standard deviations from the mean. Outputs stay in the data's units.",
+    in_version_1=False,
   ),
   "data.markers": Setting(
     str,
@@ -87,11 +93,18 @@ SETTINGS = {
   "task.span_head": Setting(
     str,
     "auto",
-    "BERT's `independent` ends, or XLNet's `conditional` ones. `auto` follows the encoder.",
+    "BERT's `independent` ends, or XLNet's `conditional` ones. `auto` follows the start.",
     one_of("auto", "independent", "conditional"),
   ),
   "task.max_question_tokens": Setting(int, 64, "`span`: where a question is cut.", at_least(1)),
-  "task.max_answer_tokens": Setting(int, 30, "`span`: the longest answer given.", at_least(1)),
+  "task.max_answer_tokens": Setting(
+    int,
+    None,
+    "`span`: the longest answer given. Unset: the longest that is trained on, and at least 30, or "
+    "64 in Chinese.",
+    at_least(1),
+    in_version_1=30,
+  ),
   "task.null_threshold": Setting(
     float,
     None,

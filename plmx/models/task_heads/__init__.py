@@ -20,6 +20,7 @@ from plmx.models.encoder import Encoder, Tokens
 RowKeys = UInt32[Array, "B"] | None  # None turns dropout off.
 Outputs = dict[str, Float[Array, "B ..."]]  # Float32, under the names that exports give them.
 LABEL_LAYER = "classifier"  # The layer whose outputs are a head's `labels`.
+TRAINED_HERE = "labels_by_name"  # A head's option. Other people's heads also go by their numbers.
 _HEAD_STREAM = 2**31  # Beyond any position, which is what the encoder folds into a row's key.
 
 

@@ -6,12 +6,19 @@ from jaxtyping import Array, Float, Int
 from plmx.models.encoder import Tokens
 from plmx.models.heads import pick
 from plmx.models.layers import Linear
-from plmx.models.task_heads import HeadedModel, Outputs, RowKeys
+from plmx.models.task_heads import Head, HeadedModel, Outputs, RowKeys
+
+SCALE = "scale"  # A head's option: the mean and standard deviation of the scores it was trained on.
+
+
+def scale_of(head: Head) -> tuple[float, float]:
+  mean, deviation = head.options.get(SCALE, (0.0, 1.0))
+  return mean, deviation
 
 
 class Model(HeadedModel):
   """With the option `summary_dropout` it drops out twice, as RoBERTa does. With `unbiased` the
-  last bias is unused, and stays 0.
+  last bias is unused, and stays 0. With `scale` the last layer's output is a standard score.
   """
 
   def setup(self) -> None:
@@ -32,4 +39,8 @@ class Model(HeadedModel):
     pooled = self.drop(jnp.tanh(self.pooler(summary).total()), row_keys, 1)
     product = self.classifier(pooled[:, 0])
     logits = product.unbiased if self.head.options.get("unbiased") else product.total()
-    return {"logits": logits.astype(jnp.float32)}
+    logits = logits.astype(jnp.float32)
+    if SCALE in self.head.options:
+      mean, deviation = scale_of(self.head)
+      logits = logits * deviation + mean
+    return {"logits": logits}

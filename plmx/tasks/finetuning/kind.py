@@ -17,12 +17,11 @@ from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.files import PathLike
-from plmx.models.task_heads import Head, HeadedModel, Outputs, RowKeys
+from plmx.models.task_heads import TRAINED_HERE, Head, HeadedModel, Outputs, RowKeys
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.text import tokens_of
 
 Prediction = dict[str, Any]
-TRAINED_HERE = "labels_by_name"  # A head's option. Other people's heads also go by their numbers.
 
 
 class Kind(abc.ABC):
@@ -66,6 +65,17 @@ class Kind(abc.ABC):
   @abc.abstractmethod
   def new_head(cls, config: Any, examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
     """For these training examples. The `carried` options are added to it."""
+
+  @classmethod
+  def settle(cls, config: Any, before: Head) -> None:
+    """Fills in unset keys from the head that the run starts from, ahead of `new_head`."""
+
+  @classmethod
+  def measure(
+    cls, config: Any, trained: Sequence[Any], tokenizer: Tokenizer, before: Head
+  ) -> dict[str, Any]:
+    """The options that go by the start's head or by the targets. No scored example has a say."""
+    return {}
 
   @classmethod
   def extended(cls, config: Any, tokenizer: Tokenizer) -> Tokenizer:

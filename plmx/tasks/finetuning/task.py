@@ -20,11 +20,12 @@ from plmx.data.task_files.labels import listed
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error, suggestion
-from plmx.models.task_heads import Head, HeadedModel, module_for, new_params
+from plmx.interop.label_layer import labels_to_keep
+from plmx.models.task_heads import TRAINED_HERE, Head, HeadedModel, module_for, new_params
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.finetuning import padding
-from plmx.tasks.finetuning.kind import TRAINED_HERE, Kind
-from plmx.tasks.finetuning.splits import load_splits
+from plmx.tasks.finetuning.kind import Kind
+from plmx.tasks.finetuning.splits import Splits, load_splits
 from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
@@ -69,7 +70,7 @@ class FineTuning(TextTask):
     tokenizer = kind.extended(config, plain)
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
       config.model.vocab_size = tokenizer.vocab_size
-    self.kind = kind(tokenizer, self._new_head(kind, splits.whole, tokenizer))
+    self.kind = kind(tokenizer, self._new_head(kind, splits, tokenizer))
     self._train = self._encode(splits.train, "the training examples", training=True)
     self._dev = self._scored = self._encode(splits.dev, "the dev examples")
     self._test = self._encode(splits.test, "the test examples") if splits.test else None
@@ -100,16 +101,19 @@ class FineTuning(TextTask):
       f"{', '.join(map(str, self.buckets))} tokens."
     )
 
-  def _new_head(self, kind: type[Kind], examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
-    head = kind.new_head(self.config, examples, tokenizer)
+  def _new_head(self, kind: type[Kind], splits: Splits, tokenizer: Tokenizer) -> Head:
+    before = self.start.head if self.start else Head("none")
+    kind.settle(self.config, before)
+    head = kind.new_head(self.config, splits.whole, tokenizer)
+    measured = kind.measure(self.config, splits.train, tokenizer, before)
     keys = (*_ALWAYS_CARRIED, *kind.carried)
     carried = {key.partition(".")[2]: to_plain(self.config[key]) for key in keys}
-    labels, before = head.labels, self.start.head.labels if self.start else ()
-    if sorted(labels) == sorted(before) and not self.config.data.labels:
-      labels = before  # In this order the trained layer is kept.
+    labels = head.labels if self.config.data.labels else labels_to_keep(before, head)
+    if len(labels) > len(head.labels):
+      log.info("The trained head also has labels that the data lacks. data.labels leaves them out.")
     if len(labels) > 1:
       log.info(f"{len(labels)} labels: {listed(labels)}.")
-    options = {**carried, **head.options, TRAINED_HERE: True}
+    options = {**carried, **head.options, **measured, TRAINED_HERE: True}
     return dataclasses.replace(head, labels=labels, options=options)
 
   def _encode(self, examples: list[Any], name: str, training: bool = False) -> Encoded:

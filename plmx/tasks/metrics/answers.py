@@ -47,10 +47,15 @@ def cmrc(prediction: str, reference: str) -> tuple[float, float]:
 RULES: dict[str, Rules] = {"squad": squad, "cmrc": cmrc}
 
 
+def is_chinese(text: str) -> bool:
+  """Whether over a third of it is Chinese characters, as a text that only quotes some is not."""
+  return 3 * len(re.findall(f"[{_HAN}]", text)) > len(text)
+
+
 def rules_for(references: Sequence[Sequence[str]]) -> str:
   """CMRC's if most answers are Chinese, which SQuAD's would take for one word each."""
-  is_chinese = [bool(re.search(f"[{_HAN}]", text)) for answers in references for text in answers]
-  return "cmrc" if 2 * sum(is_chinese) > len(is_chinese) else "squad"
+  has_chinese = [bool(re.search(f"[{_HAN}]", text)) for answers in references for text in answers]
+  return "cmrc" if 2 * sum(has_chinese) > len(has_chinese) else "squad"
 
 
 def question_scores(
