@@ -8,10 +8,10 @@ KIND is classify, regress, multilabel, tag, span, choice, entity_typing or relat
 
 from plmx.config import defaults
 
-_LENGTHS = {"span": 384, "choice": 384}
-
 
 def get_config(kind: str = "classify") -> defaults.Config:
   config = defaults.finetuning(kind)
-  config.data.seq_len = _LENGTHS.get(kind, 256)  # A limit: short rows are not padded to it.
+  config.data.seq_len = (
+    0  # 256, or 384 for span and choice, or more if the start's head reads more.
+  )
   return config

@@ -30,6 +30,6 @@ def get_config(variant: str = "squad") -> defaults.Config:
   config = recipes.linkbert_finetuning("span", 384, recipes.pick(variant, _SCHEDULES))
   config.data.window_overlap = 128
   config.data.test_fraction = 0.5
-  config.task.max_answer_tokens = 30
+  config.task.max_question_tokens, config.task.max_answer_tokens = 64, 30
   config.task.benchmark = f"mrqa/{variant.removesuffix('_large')}"
   return config

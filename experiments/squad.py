@@ -13,7 +13,7 @@ from plmx.config.recipes import Schedule
 def _bert() -> defaults.Config:
   config = recipes.finetuning("span", 384, Schedule(3e-5, 32, 2))  # The batch is our choice.
   config.data.window_step = 128
-  config.task.max_answer_tokens = 30
+  config.task.max_question_tokens, config.task.max_answer_tokens = 64, 30
   return config
 
 
@@ -21,7 +21,7 @@ def _xlnet() -> defaults.Config:
   config = recipes.finetuning("span", 512, Schedule(3e-5, 48, 3, warmup=1000))
   config.steps = 8000
   config.data.window_step = 128
-  config.task.max_answer_tokens = 64
+  config.task.max_question_tokens, config.task.max_answer_tokens = 64, 64
   # The paper's value. The authors' code applies it far more weakly than it describes, so tune it.
   config.optimizer.layer_decay = 0.75
   return config
@@ -31,7 +31,7 @@ def _distractors() -> defaults.Config:
   config = recipes.linkbert_finetuning("span", 384, Schedule(3e-5, 12, 2, warmup=0))
   config.data.window_overlap = 128
   config.data.distractors = 2
-  config.task.max_answer_tokens = 30
+  config.task.max_question_tokens, config.task.max_answer_tokens = 64, 30
   return config
 
 

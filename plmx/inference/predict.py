@@ -56,13 +56,12 @@ class Predictor:
     kind, changes, longest = _kind_of(model, task), changes or {}, model.config.max_length
     if unused := [key for key in changes if key not in ("data.seq_len", *kind.carried)]:
       raise Error(f"--{unused[0].partition('.')[2]} means nothing to {kind.name}. Leave it out.")
-    options = {
-      "seq_len": min(kind.usual_length, longest or kind.usual_length),
-      **model.head.options,
-    }
+    usual = min(kind.usual_length, longest or kind.usual_length)
+    options = {"seq_len": usual, **model.head.options}
     options |= {key.partition(".")[2]: value for key, value in changes.items()}
     keys = {key.partition(".")[2]: key for key in ("data.seq_len", *kind.carried)}
     check_values({key: options[name] for name, key in keys.items() if name in options})
+    options["seq_len"] = options["seq_len"] or model.head.options.get("seq_len", usual)
     model.config.check_length(options["seq_len"])
     self.kind = kind(model.tokenizer, dataclasses.replace(model.head, options=options))
     self.params, self._knowledge = model.params, model.saved.knowledge

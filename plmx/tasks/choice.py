@@ -38,6 +38,7 @@ class Choice(Kind):
   name = "choice"
   head_kinds = ("choice",)
   metrics = ("accuracy",)
+  training_length = 384
   examples = staticmethod(choices.from_table)
   sample = staticmethod(sample.choices)
 

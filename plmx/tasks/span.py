@@ -65,12 +65,12 @@ class Span(Kind):
   carried = {
     "data.window_step": None,
     "data.window_overlap": None,
-    "task.max_question_tokens": 64,
+    "task.max_question_tokens": None,
     "task.max_answer_tokens": None,
     "task.null_threshold": None,
     "task.answer_rules": "auto",
   }
-  usual_length = 384
+  usual_length = training_length = 384
   examples = staticmethod(questions.from_table)
   sample = staticmethod(sample.questions)
 
@@ -131,7 +131,7 @@ class Span(Kind):
     asked = [e.question + " " * (e.question == e.context) for e in examples]
     pieces = tokenize(self.tokenizer, asked + [example.context for example in examples])
     room, lengths = self.room(layout, 2), (pieces.stops - pieces.starts)[:count]
-    kept = np.minimum(lengths, min(options["max_question_tokens"], room // 2))
+    kept = np.minimum(lengths, min(options["max_question_tokens"] or room, room // 2))
     if cut := np.count_nonzero(kept < lengths):
       log.warn(f"{cut:,} of {count:,} questions are cut to their first {kept.max()} tokens.")
     table, split = [], []

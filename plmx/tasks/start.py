@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from plmx import log, plugins
+from plmx import log
 from plmx.data.new_words import add_words
 from plmx.data.text_files import read_lines
 from plmx.data.tokenizer import Tokenizer
@@ -35,10 +35,11 @@ def open_start(config: Any) -> SavedModel | None:
     listed = ", ".join(f"model.{name}={value}" for name, value in changes.items())
     log.info(f"{start.source} brings {listed}.")
   model.update_from_flattened_dict(changes)
-  if start.custom_attention and not plugins.is_custom(model.attention):
-    log.warn(
-      f"{start.source} was trained with the attention function {start.custom_attention}, which "
-      "this run does not use. Set model.attention to keep it."
+  if start.custom_attention and model.attention == "auto":
+    raise Error(
+      f"{start.source} was trained with the attention function {start.custom_attention}, and plmx "
+      "runs no code that a file names. Give it as model.attention, or set model.attention=xla to "
+      "go on with plain attention."
     )
   return start
 

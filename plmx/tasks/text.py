@@ -26,6 +26,7 @@ from plmx.tasks.start import given_tokenizer, open_start
 
 TOKEN_INPUTS = ("ids", "type_ids", "segment_ids", "position_ids")
 _NEW_VOCABULARY = 8000
+_USUAL_LENGTH = 128
 ENTITY_INPUTS = ("entity_vectors", "entity_positions")
 
 
@@ -55,8 +56,16 @@ class TextTask(Task):
   def __init__(self, config: Any) -> None:
     super().__init__(config)
     self.start = open_start(config)
+    if not config.data.seq_len:
+      length = self.usual_length()
+      longest = self.encoder_config.max_length if self.start else None
+      config.data.seq_len = min(length, longest or length)
     self.given_tokenizer = given_tokenizer(config, self.start)  # None leaves it to the data.
     self.knowledge = open_knowledge(config, self.start)
+
+  def usual_length(self) -> int:
+    """What `data.seq_len=0` stands for, if the start's positions reach that far."""
+    return _USUAL_LENGTH
 
   @property
   def head(self) -> Head:

@@ -1,6 +1,7 @@
 """A run starts from a trained head as it is, and its targets may be of any size."""
 
 import dataclasses
+import json
 import lzma
 
 import numpy as np
@@ -196,3 +197,33 @@ def test_xlnet_keeps_a_trained_head_with_independent_ends(tmp_path):
   plmx.run(config, tmp_path / "start")
   task = make_task(toys.config("span", tmp_path, init_from=str(tmp_path / "start")))[0]
   assert task.head.kind == "span"
+
+
+def test_rows_are_as_long_as_the_trained_head_reads_them(tmp_path):
+  def length(head, positions):
+    start = tmp_path / f"{head.kind}{positions}"
+    export(models.model(head, max_positions=positions), "orbax", start)
+    config = toys.config("regress", tmp_path, init_from=str(start))
+    config.data.seq_len = plmx.get_config("finetune:regress").data.seq_len
+    return make_task(config)[0].config.data.seq_len
+
+  trained, plain = Head("sequence", ("LABEL_0",), "regress"), Head("none")
+  assert [length(trained, 600), length(trained, 40), length(plain, 600)] == [512, 40, 256]
+
+
+def test_a_question_is_cut_only_at_half_a_row():
+  kind = Span(models.wordpiece(), Head("span", options={"seq_len": 203}))
+  records = [{"question": "a " * count, "context": "b c"} for count in (90, 150)]
+  rows = kind.encode(kind.examples(tables.table_of(records), Options(labelled=False)))
+  assert rows.lengths.tolist() == [90 + 2 + 3, 100 + 2 + 3]
+
+
+def test_a_start_does_not_lose_its_own_attention_function_unasked(tmp_path):
+  export(models.model(Head("none")), "orbax", tmp_path / "start")
+  description = json.loads((tmp_path / "start/model.json").read_text())
+  description["model"]["attention"] = "mine:attend"
+  (tmp_path / "start/model.json").write_text(json.dumps(description))
+  config = toys.config("classify", tmp_path, init_from=str(tmp_path / "start"))
+  with pytest.raises(plmx.Error, match="attention function mine:attend"):
+    make_task(config)
+  assert make_task(support.changed(config, model__attention="xla"))[0].start

@@ -96,7 +96,13 @@ SETTINGS = {
     "BERT's `independent` ends, or XLNet's `conditional` ones. `auto` follows the start.",
     one_of("auto", "independent", "conditional"),
   ),
-  "task.max_question_tokens": Setting(int, 64, "`span`: where a question is cut.", at_least(1)),
+  "task.max_question_tokens": Setting(
+    int,
+    None,
+    "`span`: where a question is cut, if that is before half of a row.",
+    at_least(1),
+    in_version_1=64,
+  ),
   "task.max_answer_tokens": Setting(
     int,
     None,

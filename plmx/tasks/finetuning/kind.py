@@ -38,6 +38,7 @@ class Kind(abc.ABC):
   # from elsewhere. An option is named as its key is after the dot.
   carried: ClassVar[Mapping[str, Any]] = {}
   usual_length: ClassVar[int] = 512  # For a model from elsewhere.
+  training_length: ClassVar[int] = 256  # For a new head.
 
   def __init__(self, tokenizer: Tokenizer, head: Head) -> None:
     self.tokenizer, self.head, self.length = tokenizer, head, head.options["seq_len"]

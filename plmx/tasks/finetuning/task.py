@@ -52,6 +52,7 @@ class Encoded(NamedTuple):
 
 class FineTuning(TextTask):
   def __init__(self, kind: type[Kind], config: Any) -> None:
+    self._kind_class = kind
     super().__init__(config)
     data, metric = config.data, config.task.metric or kind.metrics[0]
     if metric not in (known := (*kind.metrics, "loss", "last")):
@@ -100,6 +101,13 @@ class FineTuning(TextTask):
       f"Rows are {'packed into' if data.pack else 'padded to'} "
       f"{', '.join(map(str, self.buckets))} tokens."
     )
+
+  def usual_length(self) -> int:
+    """A trained head reads no less of a text than it does in `plmx evaluate`."""
+    kind = self._kind_class
+    if self.start is None or self.start.head.kind not in kind.head_kinds:
+      return kind.training_length
+    return max(kind.training_length, self.start.head.options.get("seq_len", kind.usual_length))
 
   def _new_head(self, kind: type[Kind], splits: Splits, tokenizer: Tokenizer) -> Head:
     before = self.start.head if self.start else Head("none")
