@@ -67,7 +67,7 @@ class Kind(abc.ABC):
   def new_head(cls, config: Any, examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
     """For these training examples. The `carried` options are added to it."""
 
-  @classmethod
+  @classmethod  # noqa: B027
   def settle(cls, config: Any, before: Head) -> None:
     """Fills in unset keys from the head that the run starts from, ahead of `new_head`."""
 
