@@ -14,20 +14,23 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log
 from plmx.config.flat import to_plain
-from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
+from plmx.data.buckets import Epochs, Planned, longest_in_random_batches, padded_lengths
 from plmx.data.knowledge.alignment import with_entities
 from plmx.data.task_files.labels import listed
 from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error, suggestion
-from plmx.models.task_heads import Head, HeadedModel, module_for, new_params
+from plmx.interop.label_layer import labels_to_keep
+from plmx.models.task_heads import TRAINED_HERE, Head, HeadedModel, module_for, new_params
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
-from plmx.tasks.finetuning.kind import TRAINED_HERE, Kind
-from plmx.tasks.finetuning.splits import load_splits
+from plmx.tasks.finetuning import padding
+from plmx.tasks.finetuning.kind import Kind
+from plmx.tasks.finetuning.splits import Splits, load_splits
 from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_CARRIED = ("data.seq_len", "data.text_columns", "data.label_column")
 _SAMPLED_ROWS = 1024
+_LONGEST_ROWS = -1  # A step that is never trained. If its rows fit when packed, any step's do.
 
 
 def rate_for(width: int) -> float:
@@ -49,6 +52,7 @@ class Encoded(NamedTuple):
 
 class FineTuning(TextTask):
   def __init__(self, kind: type[Kind], config: Any) -> None:
+    self._kind_class = kind
     super().__init__(config)
     data, metric = config.data, config.task.metric or kind.metrics[0]
     if metric not in (known := (*kind.metrics, "loss", "last")):
@@ -67,7 +71,7 @@ class FineTuning(TextTask):
     tokenizer = kind.extended(config, plain)
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
       config.model.vocab_size = tokenizer.vocab_size
-    self.kind = kind(tokenizer, self._new_head(kind, splits.whole, tokenizer))
+    self.kind = kind(tokenizer, self._new_head(kind, splits, tokenizer))
     self._train = self._encode(splits.train, "the training examples", training=True)
     self._dev = self._scored = self._encode(splits.dev, "the dev examples")
     self._test = self._encode(splits.test, "the test examples") if splits.test else None
@@ -77,32 +81,47 @@ class FineTuning(TextTask):
       config.model.num_token_types = max(config.model.num_token_types, types)
     self.use_tokenizer(tokenizer, layout)
 
-    # The same lengths serve every split, so training and evaluation compile each at most once.
-    lengths = [split.rows.lengths for split in (self._train, self._dev, self._test) if split]
-    self.buckets = choose_lengths(np.concatenate(lengths), data.buckets, data.seq_len)
-    padded = padded_lengths(lengths[0], self.buckets)
-    self._epochs = Epochs(padded, config.batch_size, config.seed)
-    self._row_weight = self._mean_weight() if len(set(padded)) > 1 else None
+    lengths, by_length = self._train.rows.lengths, data.batching == "by_length"
+    scored = np.concatenate([split.rows.lengths for split in (self._dev, self._test) if split])
+    if data.pack is None:
+      data.pack = padding.is_worth_packing(config, self.encoder_config, lengths)
+    self.buckets, self._scored_buckets = padding.buckets_of(config, lengths, scored)
+    padded = padded_lengths(lengths, self.buckets)
+    self._epochs = Epochs(padded, config.batch_size, config.seed, by_length)
+    self._row_weight = self._mean_weight() if by_length and len(set(padded)) > 1 else None
     self.train_rows, self.eval_rows = len(padded), len(self._dev.rows)
-    self.largest_step = self._epochs.longest_step
+    self.largest_step = _LONGEST_ROWS if data.pack else self._epochs.longest_step
+    if not by_length:
+      padded = padded_lengths(longest_in_random_batches(lengths, config.batch_size), self.buckets)
     sequences = np.prod(self._train.rows.spans.starts.shape[1:-1])
     self.flops_per_row = float(sequences * np.mean(self.encoder_config.flops_per_row(padded)))
     log.info(
       f"{len(self._train.examples):,} examples in {self.train_rows:,} rows train, "
       f"{len(self._dev.examples):,} are scored by {metric}, and {len(splits.test):,} are the test. "
-      f"Rows are padded to {', '.join(map(str, self.buckets))} tokens."
+      f"Rows are {'packed into' if data.pack else 'padded to'} "
+      f"{', '.join(map(str, self.buckets))} tokens."
     )
 
-  def _new_head(self, kind: type[Kind], examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
-    head = kind.new_head(self.config, examples, tokenizer)
+  def usual_length(self) -> int:
+    """A trained head reads no less of a text than it does in `plmx evaluate`."""
+    kind = self._kind_class
+    if self.start is None or self.start.head.kind not in kind.head_kinds:
+      return kind.training_length
+    return max(kind.training_length, self.start.head.options.get("seq_len", kind.usual_length))
+
+  def _new_head(self, kind: type[Kind], splits: Splits, tokenizer: Tokenizer) -> Head:
+    before = self.start.head if self.start else Head("none")
+    kind.settle(self.config, before)
+    head = kind.new_head(self.config, splits.whole, tokenizer)
+    measured = kind.measure(self.config, splits.train, tokenizer, before)
     keys = (*_ALWAYS_CARRIED, *kind.carried)
     carried = {key.partition(".")[2]: to_plain(self.config[key]) for key in keys}
-    labels, before = head.labels, self.start.head.labels if self.start else ()
-    if sorted(labels) == sorted(before) and not self.config.data.labels:
-      labels = before  # In this order the trained layer is kept.
+    labels = head.labels if self.config.data.labels else labels_to_keep(before, head)
+    if len(labels) > len(head.labels):
+      log.info("The trained head also has labels that the data lacks. data.labels leaves them out.")
     if len(labels) > 1:
       log.info(f"{len(labels)} labels: {listed(labels)}.")
-    options = {**carried, **head.options, TRAINED_HERE: True}
+    options = {**carried, **head.options, **measured, TRAINED_HERE: True}
     return dataclasses.replace(head, labels=labels, options=options)
 
   def _encode(self, examples: list[Any], name: str, training: bool = False) -> Encoded:
@@ -141,16 +160,22 @@ class FineTuning(TextTask):
     losses = {"loss": self.kind.loss(outputs, batch) * batch["is_real"]}
     return Output(losses, outputs=None if context.training else self.kind.reduce(outputs, batch))
 
+  def _planned(self, step: int) -> Planned:
+    if step != _LONGEST_ROWS:
+      return self._epochs.batch(step)
+    rows = np.resize(self._train.rows.by_length, self.config.batch_size)
+    return Planned(rows, np.ones(len(rows), bool), self.buckets[-1])
+
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
-    planned = self._epochs.batch(step)
+    planned = self._planned(step)
     batch = self._train.rows.batch(planned.rows[rows], planned.length)
     if self._row_weight:
       batch["mean_weight"] = np.full(len(rows), self._row_weight, np.float32)
-    return batch | {"is_real": planned.is_real[rows], "keys": self.keys(step, rows)}
+    return batch | {"is_real": planned.is_real[rows], "keys": self.keys(max(step, 0), rows)}
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
     chosen = self._scored.rows.by_length[rows]
-    length = padded_lengths(self._scored.rows.lengths[chosen], self.buckets).max()
+    length = padded_lengths(self._scored.rows.lengths[chosen], self._scored_buckets).max()
     return self._scored.rows.batch(chosen, length) | {"is_real": np.ones(len(rows), bool)}
 
   def score(self, outputs: Tree) -> Mapping[str, float]:
