@@ -16,6 +16,7 @@ from plmx.interop.card import model_card
 from plmx.interop.inputs import Inputs
 from plmx.interop.new_words import BY_TOKEN
 from plmx.interop.saved import SavedModel
+from plmx.interop.score_scale import in_own_units
 
 FORMATS = ("hf", "orbax", "onnx")
 _TOLERANCE = 1e-4  # Of an output's largest value, or of 1 if that is more.
@@ -82,7 +83,7 @@ def export(
     raise Error(f"max_length is {length}, but {model.source} takes 1 to {limit} tokens.")
   writer = importlib.import_module(f"plmx.interop.formats.{kind}")
   form = model.config.attention if model.custom_attention else "auto"
-  model = _without_spare_rows(model.changed(dtype="float32", attention=form))
+  model = in_own_units(_without_spare_rows(model.changed(dtype="float32", attention=form)))
   with files.new_folder(output) as folder:
     model.tokenizer.save(folder)
     if model.knowledge:

@@ -1,6 +1,6 @@
 """The keys of every task that reads text. Data is compared by content, so paths may change."""
 
-from plmx.config.setting import Setting, at_least, one_of
+from plmx.config.setting import Rule, Setting, one_of
 
 SETTINGS = {
   "data.path": Setting(
@@ -36,9 +36,15 @@ SETTINGS = {
   ),
   "data.pack": Setting(
     bool,
-    False,
-    "In training, lets short rows share full ones inside the encoder. The losses stay the same.",
+    None,
+    "In training, lets short rows share full ones inside the encoder. The losses stay the same. "
+    "Unset: in fine-tuning, wherever that is allowed and saves much.",
     may_change=True,
   ),
-  "data.seq_len": Setting(int, 128, "Tokens in a row, special tokens included.", at_least(8)),
+  "data.seq_len": Setting(
+    int,
+    128,
+    "Tokens in a row, special tokens included. 0 leaves it to the task and to `init_from`.",
+    Rule(lambda value: value == 0 or value >= 8, "at least 8, or 0"),
+  ),
 }

@@ -10,11 +10,10 @@ from jaxtyping import Int
 from plmx import log
 from plmx.data import ragged
 from plmx.data.corpus import Corpus
-from plmx.data.layout import Spans
 from plmx.data.task_files import columns, tables
 from plmx.data.task_files.records import Options, Table, tidy
 from plmx.data.task_files.texts import Texts
-from plmx.data.task_rows import Pieces, TaskRows, tokenize
+from plmx.data.task_rows import Pieces, tokenize
 from plmx.data.tokenizer import Tokenizer
 from plmx.errors import Error
 from plmx.files import PathLike
@@ -83,14 +82,6 @@ def read_views(path: PathLike, options: Options) -> list[Texts]:
   unit = ("sentences", "pairs", "triplets")[len(keys) - 1]
   table.announce(len(table.records), unit, f"from the column(s) {', '.join(keys)}")
   return _texts(table, keys)
-
-
-def rows_of(pieces: Pieces, tokenizer: Tokenizer, length: int) -> TaskRows:
-  """Each text as a row, cut to `length`."""
-  layout = tokenizer.layout(1)
-  stops = np.minimum(pieces.stops, pieces.starts + length - layout.num_special)
-  spans = Spans(pieces.starts[:, None], stops[:, None])
-  return TaskRows(layout, pieces, spans, np.arange(len(stops)))
 
 
 def take(view: Pieces, rows: Int[np.ndarray, "N"]) -> Pieces:
