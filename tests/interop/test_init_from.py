@@ -49,7 +49,8 @@ def test_a_run_goes_on_from_an_export_and_resumes_without_it(first, toy_corpus, 
   log = capsys.readouterr().err
   assert "model.num_layers=1, model.hidden_size=16" in log and "New: nothing" in log
   before, *steps = support.history(tmp_path / "whole")
-  assert before == pytest.approx({**json.loads((first / "result.json").read_text()), "step": 0})
+  ended = json.loads((first / "result.json").read_text())
+  assert before | {"skipped_steps": 0} == pytest.approx(ended | {"step": 0})
   assert [line["step"] for line in steps] == [1, 2, 3, 4]
   assert steps[0]["learning_rate"] == pytest.approx(2e-3)  # The peak, where the first ended at 0.
 
@@ -99,8 +100,8 @@ def test_any_checkpoint_of_a_run_loads_and_damage_is_named(first, tmp_path):
     path.write_bytes(path.read_bytes()[:10])
   with pytest.raises(plmx.Error, match="checkpoints/4 is damaged: params/.* has 10 bytes"):
     plmx.load(run)
-  (run / "checkpoints/4/checksums.json").unlink()  # As in a run from before there were any.
-  with pytest.raises(plmx.Error, match="checkpoints/4/params cannot be read"):
+  (run / "checkpoints/4/checksums.json").unlink()
+  with pytest.raises(plmx.Error, match="checkpoints/4 is damaged: checksums.json is missing"):
     plmx.load(run)
   shutil.rmtree(run / "checkpoints")
   with pytest.raises(plmx.Error, match="has no checkpoint yet"):
