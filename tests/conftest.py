@@ -34,13 +34,14 @@ from tests.emulator import emulated_bucket
 
 # Workers take whole files. If one of these came last, the other workers would stand idle.
 SLOWEST = (
+  "test_benchmarks.py",
   "train/test_hosts.py",
   "test_mixing.py",
   "finetuning/test_training.py",
   "tasks/",
   "launch/",
-  "test_benchmarks.py",
   "test_notebooks.py",
+  "test_compatibility.py",
   "train/",
   "knowledge/",
   "kernels/",

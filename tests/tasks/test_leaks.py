@@ -17,6 +17,7 @@ from plmx.tasks.corpora import Corpora
 from plmx.tasks.finetuning.splits import load_splits
 from plmx.tasks.graphs import load_graph
 from plmx.tasks.objectives.masked import MaskedLM
+from plmx.train.trainer import make_task
 from tests import support
 
 
@@ -268,3 +269,15 @@ def test_scored_triples_are_left_out_unless_they_are_the_training_file(tmp_path,
   assert heads(data__drop_overlap=False) == [*range(9), 2]
   assert heads(data__eval_path=str(tmp_path / "train.txt")) == [0, 1, 2, 3, 4, 6, 7, 8, 2]
   assert "The valid file is the training data itself" in capsys.readouterr().err
+
+
+def test_examples_that_the_vocabulary_makes_alike_are_scored_as_training_data(
+  toy_corpus, tmp_path, capsys
+):
+  rows = [{"text": f"w1 {word}", "label": n % 2} for n, word in enumerate(["cat", "dog", "pig"])]
+  config = plmx.get_config("finetune:classify")
+  config.data.path = str(support.write_jsonl(tmp_path / "alike.jsonl", rows))
+  config.data.tokenizer, config.mesh.data = str(toy_corpus), 1
+  task = make_task(config)[0]
+  assert task.train_rows == task.eval_rows == 3
+  assert "scores are of training data" in capsys.readouterr().err

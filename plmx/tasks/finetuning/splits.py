@@ -105,7 +105,11 @@ def load_splits(kind: type[Kind], config: Any, tokenizer: Tokenizer | None) -> S
   if data.compare_by == "tokens":
     identify = _by_tokens(tokenizer or new_tokenizer(config, whole), [*whole, *dev, *test])
   train = _without(whole, {"dev": dev, "test": test}, identify, data.drop_overlap)
-  if not dev:
+  passages = {tuple(example.group) for example in train}
+  if not dev and len(passages) > 1 and len(set(map(identify, passages))) == 1:
+    leaks.announce_training_scores("Every example has the same tokens. So the dev set")
+    dev = train
+  elif not dev:
     train, dev = _split(train, identify, data.eval_fraction, data.split_seed, "data.eval_path")
   if not test and data.test_fraction:
     dev, test = _split(dev, identify, data.test_fraction, data.split_seed + 1, "data.test_path")
