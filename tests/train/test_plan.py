@@ -12,8 +12,12 @@ from jax.sharding import NamedSharding
 
 import plmx
 from plmx.config import topologies
+from plmx.kernels.mesh import AXES
+from plmx.tasks.base import Context
 from plmx.train import absent_devices, costs, sharding
 from plmx.train import plan as planning
+from plmx.train.step import Passes, gradients
+from plmx.train.trainer import make_task
 from tests import support
 from tests.kernels.devices import four_devices
 
@@ -158,3 +162,21 @@ def test_slices_have_the_clouds_shapes():
 def test_an_unknown_topology_is_refused_with_the_known_ones(name):
   with pytest.raises(plmx.Error, match="v5e-64.*t4, l4, a100, h100, b200"):
     topologies.parse_slice_or_gpus(name)
+
+
+@pytest.mark.parametrize("sizes", [(4, 1, 1), (2, 2, 1)])
+def test_an_accumulating_step_with_the_tpu_kernel_lowers_to_mosaic(toy_corpus, sizes):
+  support.need("triton")  # For the first weights, which are traced for the CPU.
+  settings = {"model.attention": "fused", "model.dtype": "bfloat16", "batch_size": 16}
+  task = make_task(support.small_config(toy_corpus, **settings))[0]
+  chip, auto = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"), jax.sharding.AxisType.Auto
+  chips = jax.sharding.AbstractMesh(sizes, AXES, (auto,) * 3, abstract_device=chip)
+  shapes = jax.tree.map(
+    lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(chips, P())),
+    (jax.eval_shape(task.init, jax.random.key(0)).trainable, task.batch(0, np.arange(16))),
+  )
+  context = Context(True, None, None, None)
+  with jax.sharding.use_abstract_mesh(chips):
+    step = jax.jit(lambda *arrays: gradients(task, Passes(2, 4), *arrays, context))
+    text = step.trace(*shapes).lower(lowering_platforms=("tpu",)).as_text()
+  assert text.count("@tpu_custom_call") == 2
