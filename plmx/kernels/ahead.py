@@ -30,9 +30,9 @@ def _lower(call: core.JaxprEqn) -> None:
 def compile_kernels(jaxpr: core.ClosedJaxpr) -> None:
   """jax-triton keeps what it has compiled, for the rest of the process."""
   calls = {repr(call.params): call for call in _triton_calls(jaxpr, set())}
-  largest_first = sorted(calls.values(), key=lambda call: -len(call.invars))
   if not calls:
     return
+  largest_first = sorted(calls.values(), key=lambda call: -len(call.invars))
   # Triton uses Python's parser, which in 3.11 fails if garbage is collected with two threads in it.
   gc.disable()
   try:

@@ -80,8 +80,9 @@ def obstacle_to_gpu_kernels() -> str | None:
 
 def require_triton() -> None:
   try:
-    for package in ("triton", "jax_triton")[: 1 + (mesh.platform() == "gpu")]:
-      importlib.import_module(package)
+    importlib.import_module("triton")
+    if mesh.platform() == "gpu":
+      importlib.import_module("jax_triton")
   except ImportError as error:
     raise Error(
       f"The fused kernels need Triton ({error}). In plmx's folder: pip install '.[cuda]'"

@@ -125,9 +125,11 @@ def adopt(workdir: str, record: dict[str, Any], task: Task, devices: str) -> Non
       changes.append(f"{key} was {before!r}, and is now {value!r}")
   for key, value in _fingerprints(task).items():
     before = record["fingerprints"].get(key)
-    if before and value and before != value and key not in now:
+    if not before or not value or before == value:
+      continue
+    if key not in now:
       changes.append(f"{key} has changed")
-    elif before and value and before != value:
+    else:
       changes.append(
         f"{key} has other content: it was {stored.get(key)!r} ({before[:8]}), and is now "
         f"{now.get(key)!r} ({value[:8]})"
