@@ -24,6 +24,11 @@ MODELS: dict[str, dict[str, Any]] = {
   "nezha, unclipped": {"encoder": "nezha", "relative_clip": 0},
   "bert, no dropout": {"encoder": "bert", "attention_dropout": 0.0},
 }
+_ROWS: dict[str, dict[str, Any]] = {
+  "gelu": {},
+  "gelu_tanh": {"activation": "gelu_tanh"},
+  "gated and pre-norm": {"mlp": "gated", "norm": "pre"},
+}
 _TUNED = ("nezha", "bert", "xlnet")
 _TINY = {"num_layers": 1, "hidden_size": 16, "num_heads": 1, "mlp_size": 16}
 
@@ -58,11 +63,9 @@ def checks(tiny: bool) -> Iterator[Result]:
   """At a length that fills no tile."""
   rows, length = (1, 13) if tiny else (16, 499)
   config = _config("bert", tiny)
-  for activation in ("gelu", "gelu_tanh"):
-    trial = backends.row_trial(dataclasses.replace(config, activation=activation), 4 * rows, length)
-    yield {"kernel": f"rows, {activation}"} | _result(
-      trial, backends.fused_row_kernels, RowKernels()
-    )
+  for name, settings in _ROWS.items():
+    trial = backends.row_trial(dataclasses.replace(config, **settings), 4 * rows, length)
+    yield {"kernel": f"rows, {name}"} | _result(trial, backends.fused_row_kernels, RowKernels())
   for model in MODELS:
     yield from _attention(model, tiny, length, searches=False)
   fused, portable = (

@@ -29,6 +29,13 @@ def layer_norm(
   return (unit * scale + offset).astype(dtype)
 
 
+def pre_norm(
+  x: Float[Array, "B L D"], scale: Float[Array, "D"], offset: Float[Array, "D"], epsilon: float
+) -> tuple[Float[Array, "B L D"], Float[Array, "B L D"]]:
+  """LayerNorm(x), and x for the residual sum, so that one backward pass gets both gradients."""
+  return layer_norm(x, scale, offset, epsilon, x.dtype), x
+
+
 @functools.partial(jax.checkpoint, static_argnums=(6, 7))
 def add_and_norm(
   x: Float[Array, "B L D"],
@@ -44,14 +51,18 @@ def add_and_norm(
   return layer_norm(x + dropout(update + bias, rate, seeds), scale, offset, epsilon, x.dtype)
 
 
+Gate = tuple[Float[Array, "... F"], Float[Array, "F"]]  # A second product, and its bias.
+
+
 @functools.partial(jax.checkpoint, static_argnums=(2,))
 def bias_and_gelu(
-  x: Float[Array, "... F"], bias: Float[Array, "F"], tanh_form: bool
+  x: Float[Array, "... F"], bias: Float[Array, "F"], tanh_form: bool, gate: Gate | None = None
 ) -> Float[Array, "... F"]:
-  """GELU(x + bias). Released checkpoints need one form or the other."""
+  """GELU(x + bias), times any gate. Released checkpoints need one form of GELU or the other."""
   y = x + bias
   exact = 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))
-  return (jax.nn.gelu(y, approximate=True) if tanh_form else exact).astype(x.dtype)
+  hidden = jax.nn.gelu(y, approximate=True) if tanh_form else exact
+  return (hidden if gate is None else hidden * (gate[0] + gate[1])).astype(x.dtype)
 
 
 class RowKernels(NamedTuple):
@@ -60,6 +71,7 @@ class RowKernels(NamedTuple):
   add_and_norm: Callable = add_and_norm
   bias_and_gelu: Callable = bias_and_gelu
   layer_norm: Callable = layer_norm
+  pre_norm: Callable = pre_norm
 
 
 Scores = tuple[Float[Array, "..."], Int[Array, "..."]]  # The loss, and the likeliest word.

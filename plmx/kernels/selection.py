@@ -119,6 +119,8 @@ def row_trial(
   rate: float,
   epsilon: float,
   tanh_form: bool = False,
+  pre_norm: bool = False,
+  gated: bool = False,
 ) -> Trial:
   """The same for the row kernels, one after the other, on [B, L, D] input."""
   rng = np.random.default_rng(0)
@@ -128,7 +130,12 @@ def row_trial(
 
   def apply(backend: RowKernels, x: Array, update: Array, vectors: tuple, seeds: Array) -> Array:
     x = backend.layer_norm(x, *vectors[1:], epsilon, dtype)
-    update = backend.bias_and_gelu(update, vectors[0], tanh_form)
+    update = backend.bias_and_gelu(
+      update, vectors[0], tanh_form, (x, vectors[1]) if gated else None
+    )
+    if pre_norm:
+      normed, residual = backend.pre_norm(update, *vectors[1:], epsilon)
+      return x * normed + residual
     return backend.add_and_norm(x, update, *vectors, seeds, rate, epsilon)
 
   return _trial(apply, (x, update, vectors), (seeds,), d_out)

@@ -229,7 +229,7 @@ def fused_row_kernels() -> RowKernels:
   _require_triton()
   from plmx.kernels.triton import gelu, norm
 
-  return RowKernels(norm.add_and_norm, gelu.bias_and_gelu, norm.layer_norm)
+  return RowKernels(norm.add_and_norm, gelu.bias_and_gelu, norm.layer_norm, norm.pre_norm)
 
 
 def row_kernels(config: EncoderConfig) -> RowKernels:
@@ -239,7 +239,13 @@ def row_kernels(config: EncoderConfig) -> RowKernels:
 def row_trial(config: EncoderConfig, rows: int, length: int) -> selection.Trial:
   shape = rows, length, config.hidden_size
   return selection.row_trial(
-    shape, config.dtype, config.dropout, config.norm_epsilon, config.has_tanh_gelu
+    shape,
+    config.dtype,
+    config.dropout,
+    config.norm_epsilon,
+    config.has_tanh_gelu,
+    pre_norm=config.block.norm == "pre",
+    gated=config.block.mlp == "gated",
   )
 
 

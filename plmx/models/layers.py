@@ -131,8 +131,9 @@ def linear_out(config: EncoderConfig, name: str) -> Linear:
   return Linear(config, width, has_bias, config.residual_init, INPUTS, name=name)
 
 
-def gelu(config: EncoderConfig, x: Product) -> Float[Array, "B L F"]:
-  return row_kernels(config).bias_and_gelu(x.unbiased, x.bias, config.has_tanh_gelu)
+def gelu(config: EncoderConfig, x: Product, gate: Product | None = None) -> Float[Array, "B L F"]:
+  times = gate and (gate.unbiased, gate.bias)
+  return row_kernels(config).bias_and_gelu(x.unbiased, x.bias, config.has_tanh_gelu, times)
 
 
 class Norm(nn.Module):
@@ -141,19 +142,28 @@ class Norm(nn.Module):
   config: EncoderConfig
 
   @nn.compact
+  def _weights(self, width: int) -> tuple[Float[Array, "D"], Float[Array, "D"]]:
+    scale = self.param("scale", nn.initializers.ones, (width,))
+    if not self.config.block.biases:
+      return scale, jnp.zeros(width)
+    return scale, self.param("bias", nn.initializers.zeros, (width,))
+
   def __call__(
     self, x: Float[Array, "B L D"], update: Product | None = None, seeds: Seeds = None
   ) -> Float[Array, "B L D"]:
-    cfg, kernels = self.config, row_kernels(self.config)
-    scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
-    offset = jnp.zeros(x.shape[-1])
-    if cfg.block.biases:
-      offset = self.param("bias", nn.initializers.zeros, (x.shape[-1],))
+    cfg, kernels, weights = self.config, row_kernels(self.config), self._weights(x.shape[-1])
     if update is None:
-      return kernels.layer_norm(x, scale, offset, cfg.norm_epsilon, cfg.dtype)
+      return kernels.layer_norm(x, *weights, cfg.norm_epsilon, cfg.dtype)
     return kernels.add_and_norm(
-      x, update.unbiased, update.bias, scale, offset, seeds, cfg.dropout, cfg.norm_epsilon
+      x, update.unbiased, update.bias, *weights, seeds, cfg.dropout, cfg.norm_epsilon
     )
+
+  def beside_input(
+    self, x: Float[Array, "B L D"]
+  ) -> tuple[Float[Array, "B L D"], Float[Array, "B L D"]]:
+    """The norm of `x`, and the `x` to which a residual sum should add."""
+    cfg = self.config
+    return row_kernels(cfg).pre_norm(x, *self._weights(x.shape[-1]), cfg.norm_epsilon)
 
 
 class SelfAttention(nn.Module):
@@ -225,10 +235,8 @@ def activate(
   config: EncoderConfig, x: Float[Array, "B L D"], up: Product, seeds: Seeds
 ) -> Float[Array, "B L F"]:
   """An MLP's hidden layer, from its input and first map. Any gate joins the calling module."""
-  hidden = gelu(config, up)
-  if config.block.mlp == "gated":
-    hidden *= linear_in(config, config.mlp_size, "gate")(x).total()
-  return dropout(hidden, config.activation_dropout, derive(seeds, Site.ACTIVATION))
+  gate = linear_in(config, config.mlp_size, "gate")(x) if config.block.mlp == "gated" else None
+  return dropout(gelu(config, up, gate), config.activation_dropout, derive(seeds, Site.ACTIVATION))
 
 
 class MLP(nn.Module):
@@ -263,7 +271,8 @@ class PostNorm(Residual):
 
 class PreNorm(Residual):
   def __call__(self, x: Float[Array, "B L D"], seeds: Seeds, *inputs: Any) -> Float[Array, "B L D"]:
-    return x + dropout(self.sublayer(self.norm(x), *inputs).total(), self.config.dropout, seeds)
+    normed, x = self.norm.beside_input(x)
+    return x + dropout(self.sublayer(normed, *inputs).total(), self.config.dropout, seeds)
 
 
 class Unnormed(Residual):

@@ -56,7 +56,9 @@ def rows():
   def apply(x, vector, keys):
     form = backends.fused_row_kernels()
     x = form.layer_norm(x, vector, vector, 1e-12, "bfloat16")
-    update = form.bias_and_gelu(form.bias_and_gelu(x, vector, True), vector, False)
+    normed, x = form.pre_norm(x, vector, vector, 1e-12)
+    update = form.bias_and_gelu(form.bias_and_gelu(normed, vector, True), vector, False)
+    update = form.bias_and_gelu(update, vector, False, (x, vector))
     return form.add_and_norm(x, update, vector, vector, vector, keys, 0.1, 1e-12)
 
   arrays = [Shape((64, 512, 1024), "float32"), Shape((1024,), "float32")]
@@ -69,7 +71,7 @@ CASES = {
   "nezha": (attention(Sinusoids(64)), 3),
   "unclipped": (attention(Sinusoids(None)), 3),
   "xlnet": (two_streams(), 8),
-  "rows": (rows(), 8),
+  "rows": (rows(), 12),
 }
 
 

@@ -59,6 +59,35 @@ def test_the_norm_without_an_update_equals_the_reference(fused):
   assert fused.layer_norm(x, *vectors, 1e-12, "float16").dtype == np.float16
 
 
+def test_the_norm_beside_its_input_adds_both_gradients(fused):
+  (x, d_residual, _, *vectors), _, d_out = operands(4, 15, 100)
+
+  def through(form):
+    outs, pullback = jax.vjp(lambda *arrays: form.pre_norm(*arrays, 1e-12), x, *vectors)
+    return *outs, *pullback((d_out, d_residual))
+
+  with jax.set_mesh(four_devices()):
+    got = jax.jit(lambda: through(fused))()
+  assert_same(got, through(RowKernels()))
+
+
+def test_the_gate_equals_the_plain_product(fused):
+  (x, gate, bias, gate_bias, _), _, d_out = operands(4, 19, 600)
+
+  def through(form):
+    out, pullback = jax.vjp(form, x, bias, (gate, gate_bias))
+    return out, *jax.tree.leaves(pullback(d_out))
+
+  want = through(lambda x, bias, gate: jax.nn.gelu(x + bias, False) * (gate[0] + gate[1]))
+  for form in (fused, RowKernels()):
+
+    def gated(x, bias, gate, form=form):
+      return form.bias_and_gelu(x, bias, False, gate)
+
+    with jax.set_mesh(four_devices()):
+      assert_same(jax.jit(functools.partial(through, gated))(), want)
+
+
 @pytest.mark.parametrize("tanh_form", [False, True])
 def test_fused_gelu_equals_jaxs(fused, tanh_form):
   (x, _, bias, *_), _, d_out = operands(4, 19, 600)

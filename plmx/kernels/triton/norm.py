@@ -1,8 +1,9 @@
-"""`rowwise.add_and_norm` and `layer_norm`, each as one pass over GPU memory in each direction."""
+"""The norms of `rowwise.py`, each as one pass over GPU memory in each direction."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ class _Plan:
   epsilon: float
   dtype: DTypeLike  # Of the result.
   has_update: bool
+  returns_input: bool  # Beside the norm, for a residual sum.
   own_rows: int = _FORWARD_ROWS
 
   @property
@@ -112,6 +114,7 @@ def add_and_norm_backward(
   scales: Pointer,
   seeds: Pointer,
   d_outs: Pointer,
+  d_residuals: Pointer,
   d_xs: Pointer,
   d_updates: Pointer,
   d_vectors: Pointer,
@@ -128,7 +131,10 @@ def add_and_norm_backward(
     unit, inverse = _normalised(xs, updates, bias, (offsets, mask, factors), plan)
     d_unit = d_out * scale
     d_total = (d_unit - _mean(d_unit, plan) - unit * _mean(d_unit * unit, plan)) * inverse
-    tl.store(d_xs + offsets, d_total.to(d_xs.dtype.element_ty), mask)
+    d_x = d_total
+    if plan.returns_input:
+      d_x += tl.load(d_residuals + offsets, mask, 0.0).to(tl.float32)
+    tl.store(d_xs + offsets, d_x.to(d_xs.dtype.element_ty), mask)
     if plan.has_update:
       tl.store(d_updates + offsets, (d_total * factors).to(d_updates.dtype.element_ty), mask)
       d_bias += d_total * factors
@@ -143,7 +149,7 @@ def add_and_norm_backward(
 
 def _forward(
   plan: _Plan, x: Array, update: Array | None, vectors: tuple[Array, ...], seeds: Array | None
-) -> tuple[Array, tuple]:
+) -> tuple[Any, tuple]:
   grid = (triton.cdiv(plan.rows, plan.own_rows),)
   inputs = [x, update, *vectors, seeds]
   (out,) = launch(
@@ -154,16 +160,17 @@ def _forward(
     grid=grid,
     warps=plan.warps,
   )
-  return out, (x, update, *vectors[:2], seeds)
+  return (out, x) if plan.returns_input else out, (x, update, *vectors[:2], seeds)
 
 
-def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple:
+def _backward(plan: _Plan, saved: tuple, d_results: Any) -> tuple:
+  d_out, d_residual = d_results if plan.returns_input else (d_results, None)
   plan = dataclasses.replace(plan, own_rows=tiles.rows_for(plan.rows, _BACKWARD_ROWS))
   programs = triton.cdiv(plan.rows, plan.own_rows)
   d_x, d_update, shares = launch(
     add_and_norm_backward,
     plan,
-    [*saved, d_out],
+    [*saved, d_out, d_residual],
     [*saved[:2], jax.ShapeDtypeStruct((programs, 3, plan.width), jnp.float32)],
     grid=(programs,),
     warps=plan.warps,
@@ -174,16 +181,19 @@ def _backward(plan: _Plan, saved: tuple, d_out: Array) -> tuple:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _add_and_norm(
   plan: _Plan, x: Array, update: Array | None, vectors: tuple[Array, ...], seeds: Array | None
-) -> Array:
+) -> Any:
   return _forward(plan, x, update, vectors, seeds)[0]
 
 
 _add_and_norm.defvjp(_forward, _backward)
 
 
-def _per_device(rate: float, epsilon: float, dtype: DTypeLike) -> Callable:
-  def on_device(x: Array, update: Array | None, vectors: tuple, seeds: Array | None) -> Array:
-    plan = _Plan(x.size // x.shape[-1], x.shape[-1], rate, epsilon, dtype, update is not None)
+def _per_device(
+  rate: float, epsilon: float, dtype: DTypeLike, returns_input: bool = False
+) -> Callable:
+  def on_device(x: Array, update: Array | None, vectors: tuple, seeds: Array | None) -> Any:
+    rows, width = x.size // x.shape[-1], x.shape[-1]
+    plan = _Plan(rows, width, rate, epsilon, dtype, update is not None, returns_input)
     return _add_and_norm(plan, x, update, vectors, seeds)
 
   return mesh.per_device(on_device, ("B", "B", "", "B"), "B")
@@ -198,6 +208,14 @@ def layer_norm(
   dtype: DTypeLike,
 ) -> Float[Array, "B L D"]:
   return _per_device(0.0, epsilon, dtype)(x, None, (jnp.zeros_like(scale), scale, offset), None)
+
+
+@functools.partial(jax.jit, static_argnames="epsilon")
+def pre_norm(
+  x: Float[Array, "B L D"], scale: Float[Array, "D"], offset: Float[Array, "D"], epsilon: float
+) -> tuple[Float[Array, "B L D"], Float[Array, "B L D"]]:
+  run = _per_device(0.0, epsilon, x.dtype, returns_input=True)
+  return run(x, None, (jnp.zeros_like(scale), scale, offset), None)
 
 
 @functools.partial(jax.jit, static_argnames=("rate", "epsilon"))
