@@ -87,7 +87,7 @@ _for_xlnet = functools.partial(
 
 # A plan takes the first that can serve. A run times all the kernels that can.
 BACKENDS = (
-  Backend("fused", ".pallas.tpu_attention:attend", _BERT, "tpu", window=False, most_keys=2048),
+  Backend("fused", ".pallas.tpu_attention:attend", _BERT, "tpu", most_keys=2048),
   Backend("fused", ".triton.attention:attend", _BERT, "gpu", _TWO_LOOPS, needs_biases_added=False),
   Backend(
     "pallas", ".pallas.gpu_attention:attend", _BERT, "gpu", (*TUNINGS.values(),), window=False

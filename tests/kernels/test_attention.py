@@ -123,6 +123,9 @@ def test_a_window_shows_the_keys_that_are_near_on_either_side():
     ("fused", None, 70, 70, 0, 0.0),
     ("fused", Sinusoids(4), 70, 141, 20, 0.1),
     ("fused", Sinusoids(64), 141, 70, 20, 0.1),
+    ("tpu", None, 700, 700, 64, 0.1),
+    ("tpu", Sinusoids(4), 500, 541, 20, 0.1),
+    ("tpu", Sinusoids(64), 541, 400, 130, 0.0),
     ("xla", Sinusoids(4), 70, 141, 20, 0.1),
     ("cudnn", None, 33, 47, 5, 0.0),
     ("cudnn", None, 33, 33, None, 0.0),
@@ -177,10 +180,10 @@ def test_the_tpu_kernel_with_wide_heads_and_large_tiles():
 
 
 @pytest.mark.parametrize("chip, cores", [("TPU v4", 2), ("TPU v5 lite", 1)])
-@pytest.mark.parametrize("relative", [Sinusoids(64), None])
-def test_the_tpu_kernel_lowers_to_mosaic(chip, cores, relative):
+@pytest.mark.parametrize("relative, window", [(Sinusoids(64), None), (None, None), (None, 64)])
+def test_the_tpu_kernel_lowers_to_mosaic(chip, cores, relative, window):
   device = jax.sharding.AbstractDevice(chip, cores, "tpu")
-  form = load("tpu")
+  form = functools.partial(load("tpu"), window=window)
   arrays, cotangent, masks, dropout = operands(512, 512, 64, 0.1)
   arrays, cotangent = jax.tree.map(jnp.bfloat16, (arrays, cotangent))
   one_chip = jax.sharding.AbstractMesh((1, 1, 1), mesh.AXES, abstract_device=device)
@@ -209,6 +212,15 @@ def test_nezhas_sweeps_and_a_window_skip_tiles_too():
     want = reference_attention(query, key, value, *rest, window=window)
     got = load("fused")(query, key, poisoned, *rest, window=window)
     np.testing.assert_allclose(got[:, :128], want[:, :128], atol=2e-5)
+
+
+def test_the_tpu_kernel_reads_no_keys_far_beyond_a_window():
+  (query, key, value), _, _, _ = operands(640, 640, 16, 0, rows=1, heads=1)
+  ones = np.ones((1, 640), np.int32)
+  want = reference_attention(query, key, value, ones, ones, window=64)
+  value[:, 384:] = np.nan
+  got = load("tpu")(query, key, value, ones, ones, window=64)
+  np.testing.assert_allclose(got[:, :256], want[:, :256], atol=2e-5)
 
 
 def test_xla_form_has_no_gather_and_no_pairwise_vectors():

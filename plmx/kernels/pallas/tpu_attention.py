@@ -1,7 +1,8 @@
 """Fused TPU attention, with the identity of `positions.py`.
 
 A tile of queries meets all keys at once, since their scores fit in a TPU's fast memory. So there is
-no running softmax, and the backward pass is one kernel that needs only the inputs.
+no running softmax, and the backward pass is one kernel that needs only the inputs. With a window, a
+tile meets only the keys near it.
 
 Heads narrower than the 128 lanes lie side by side, as they do in memory, and a head is picked by
 zeroing the others. That costs the matrix unit nothing, and saves transposing and padding.
@@ -38,6 +39,7 @@ class _Plan:
   scale: float
   rate: float
   relative: Sinusoids | None
+  window: int | None
   interpret: bool
 
 
@@ -62,18 +64,33 @@ def _column(row: Int[Array, "1 T"]) -> Int[Array, "T 1"]:
   return jnp.broadcast_to(row, (_LANES, row.shape[1])).T[:, :1]
 
 
+def _keys_in_reach(plan: _Plan, num_keys: int) -> tuple[Any, Any]:
+  """The first key that this program's queries meet, and the slice of them all, in whole lanes."""
+  if plan.window is None:
+    return 0, slice(None)
+  whole_lanes, rest = divmod(plan.shift - plan.window, _LANES)
+  count = min(pl.cdiv(rest + plan.tile + 2 * plan.window, _LANES) * _LANES, num_keys)
+  first = jnp.clip(pl.program_id(2) * plan.tile + whole_lanes * _LANES, 0, num_keys - count)
+  return first, pl.ds(pl.multiple_of(first, _LANES), count)
+
+
 class _Tile:
-  """One program's view: a tile of queries and all keys, for a group of heads."""
+  """One program's view: a tile of queries and the keys in its reach, for a group of heads."""
 
   def __init__(self, plan: _Plan, refs: _Operands) -> None:
     self.plan, self._refs = plan, refs
-    self.query, self.key, self.value = (ref[...] for ref in refs[:3])
+    first, self.reach = _keys_in_reach(plan, refs.key.shape[0])
+    self.query, self.key, self.value = refs.query[...], refs.key[self.reach], refs.value[self.reach]
     self._tables = jax.tree.map(lambda ref: ref[...], refs.tables)
-    self._visible = _column(refs.query_masks[:1]) == refs.key_masks[:1]
+    if refs.tables is not None:
+      self._tables = self._tables._replace(keys=refs.tables.keys[self.reach])
+    self._visible = _column(refs.query_masks[:1]) == refs.key_masks[:1, self.reach]
+    iota = functools.partial(lax.broadcasted_iota, jnp.int32, self._visible.shape)
+    distance = iota(1) - iota(0) - (pl.program_id(2) * plan.tile + plan.shift - first)
+    if plan.window is not None:
+      self._visible &= jnp.abs(distance) <= plan.window
     self._sides: list[tuple[Array, Array]] = []
     if plan.relative and (clip := plan.relative.clip) is not None:
-      iota = functools.partial(lax.broadcasted_iota, jnp.int32, self._visible.shape)
-      distance = iota(1) - iota(0) - (pl.program_id(2) * plan.tile + plan.shift)
       edges = refs.tables.edges
       self._sides = [(distance < -clip, edges[:1]), (distance > clip, edges[1:])]
 
@@ -119,7 +136,7 @@ class _Tile:
     if not (rate := self.plan.rate):
       return lambda x: x
     bits = _column(self._refs.query_masks[1 + head : 2 + head])
-    crossed = bits ^ self._refs.key_masks[1 + head : 2 + head]
+    crossed = bits ^ self._refs.key_masks[1 + head : 2 + head, self.reach]
     keep: Bool[Array, "T Lk"] = keep_crossed(lax.bitcast_convert_type(crossed, jnp.uint32), rate)
     return lambda x: jnp.where(keep, x * (1 / (1 - rate)), 0)
 
@@ -148,8 +165,8 @@ def _backward_kernel(plan: _Plan, refs: _Operands, d_out_ref: Any, *results: Any
     pulls = probabilities * drop(tile.pair_products(d_out, tile.value))
     d_scores = (pulls - probabilities * pulls.sum(-1, keepdims=True)) * plan.scale
     d_query += own(tile.mixture(d_scores, tile.key))
-    key_sum[...] += _product(d_scores.T, query.astype(dtype), 1, 0)
-    value_sum[...] += _product(drop(probabilities).T, d_out.astype(dtype), 1, 0)
+    key_sum[tile.reach] += _product(d_scores.T, query.astype(dtype), 1, 0)
+    value_sum[tile.reach] += _product(drop(probabilities).T, d_out.astype(dtype), 1, 0)
   d_query_ref[...] = d_query.astype(dtype)
 
   @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
@@ -178,7 +195,8 @@ def _launch(plan: _Plan, operands: _Operands, d_out: Array | None = None) -> Any
   products = 2 if is_forward else 5
   if operands.tables is not None:
     products += 2 if is_forward else 3
-  pairs = rows * groups * plan.group * num_queries * num_keys
+  keys_met = num_keys if plan.window is None else min(num_keys, plan.tile + 2 * plan.window)
+  pairs = rows * groups * plan.group * num_queries * keys_met
   moved = (4 if is_forward else 7) * operands.key.size * operands.key.dtype.itemsize
   return pl.pallas_call(
     functools.partial(kernel, plan),
@@ -219,6 +237,7 @@ def _on_device(
   dropout: AttentionDropout | None,
   *,
   relative: Sinusoids | None,
+  window: int | None,
   interpret: bool,
 ) -> Float[Array, "B Lq H K"]:
   (rows, num_queries, heads, width), num_keys = query.shape, key.shape[1]
@@ -227,7 +246,7 @@ def _on_device(
   extra_heads, extra_queries, extra_keys = -heads % group, -num_queries % _LANES, -num_keys % _LANES
   all_queries, all_keys = num_queries + extra_queries, num_keys + extra_keys
   fits_double = all_queries % (2 * _LANES) == 0 and 2 * _LANES * all_keys <= _MOST_SCORES
-  tile = 2 * _LANES if fits_double else _LANES
+  tile = 2 * _LANES if fits_double and window is None else _LANES
 
   def vectors(x: Array, extra: int) -> Array:
     x = jnp.pad(x, ((0, 0), (0, extra), (0, extra_heads), (0, wide - width)))
@@ -255,7 +274,7 @@ def _on_device(
     tables = tables._replace(swap=swap.astype(query.dtype), keys=tables.keys.astype(query.dtype))
   rate = dropout.rate if dropout else 0.0
   out = _attend_tiles(
-    _Plan(tile, wide, group, shift, width**-0.5, rate, relative, interpret),
+    _Plan(tile, wide, group, shift, width**-0.5, rate, relative, window, interpret),
     _Operands(
       vectors(query, extra_queries),
       vectors(key, extra_keys),
@@ -269,7 +288,7 @@ def _on_device(
   return out.reshape(rows, all_queries, -1, wide)[:, :num_queries, :heads, :width]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="window")
 def attend(
   query: Float[Array, "B Lq H K"],
   key: Float[Array, "B Lk H K"],
@@ -278,8 +297,11 @@ def attend(
   key_segments: Int[Array, "B Lk"],
   relative: Sinusoids | None = None,
   dropout: AttentionDropout | None = None,
+  *,
+  window: int | None = None,
 ) -> Float[Array, "B Lq H K"]:
   """Without a TPU it runs in Pallas's interpreter."""
-  on_device = functools.partial(_on_device, relative=relative, interpret=mesh.platform() != "tpu")
+  interpret = mesh.platform() != "tpu"
+  on_device = functools.partial(_on_device, relative=relative, window=window, interpret=interpret)
   run = mesh.per_device(on_device, ("BLH", "BLH", "BLH", "B", "B", "BH"), "BLH")
   return run(query, key, value, query_segments, key_segments, dropout)
