@@ -30,7 +30,7 @@ GRID = {
 def clashes(encoder, objective, masking, pairs, entities, prompts):
   """The settings that a refusal may name."""
   rules = {
-    "model.entities": encoder == "xlnet" and entities != "off",
+    "model.entities": encoder in ("xlnet", "deberta") and entities != "off",
     "model.prompts": encoder == "xlnet" and prompts != "off",
     "model.encoder": objective == "permutation" and encoder != "xlnet",
     "data.pairs": objective == "permutation" and pairs != "next_sentence",
@@ -58,6 +58,7 @@ WALKED = [
   ("xlnet", "permutation", "entity", "next_sentence", "off", "off"),
   ("modernbert", "masked", "whole_word", "linked", "released", "deep"),
   ("mpnet", "masked", "token", "none", "off", "deep"),
+  ("deberta", "masked", "whole_word", "linked", "off", "deep"),
   ("sinusoid", "masked", "token", "next_sentence", "off", "off"),
   ("learned_relative", "masked", "whole_word", "none", "released", "off"),
 ]
@@ -78,7 +79,7 @@ def test_a_mix_trains_resumes_fine_tunes_and_exports(values, tmp_path):
   tuning = finetuning_toys.config("classify", tmp_path, init_from=str(tmp_path / "run"), steps=1)
   plmx.run(tuning, tmp_path / "tuned")
   tuned = plmx.load(tmp_path / "tuned")
-  tuned.export(tmp_path / "export", "orbax")
+  tuned.export(tmp_path / "export", "orbax" if values[0] == "xlnet" else "hf")
   found = plmx.load(tmp_path / "export").config
   parts = (part.layout if part else "off" for part in (found.entities, found.prompts))
   assert (found.encoder, *parts) == (values[0], *values[-2:])

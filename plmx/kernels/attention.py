@@ -16,7 +16,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx.kernels import mesh, positions
 from plmx.kernels.dropout import AttentionDropout
-from plmx.kernels.positions import DistanceBiases, LearnedDistances, Relative, Sinusoids
+from plmx.kernels.positions import (
+  DistanceBiases,
+  DistanceVectors,
+  LearnedDistances,
+  Relative,
+  Sinusoids,
+)
 
 # Finite, because a row of -inf gives NaN. Typed, because Triton mistypes Python scalars in where().
 MASK_VALUE = np.float32(-1e30)
@@ -111,6 +117,8 @@ def reference_attention(
   if isinstance(relative, Sinusoids | LearnedDistances):
     for_keys, for_values = _pair_vectors(relative, query.shape[1], key.shape[1], width)
     scores += _scores("bihk,ijk->bhij", query, for_keys.astype(dtype))
+  if isinstance(relative, DistanceVectors):
+    scores += relative.scores(query, key)
   scores *= width**-0.5
   if isinstance(relative, DistanceBiases):
     scores += relative.scores(_distances(query.shape[1], key.shape[1]))

@@ -1,4 +1,4 @@
-"""Relative positions: NEZHA's sinusoids, Shaw et al.'s tables, MPNet's biases, and rotary ones.
+"""Relative positions: NEZHA's sinusoids, the learned kinds of other encoders, and rotary ones.
 
 Write T(r) for the sinusoid row of r. By the angle-addition rules, T(j - a) is T(j) with each
 (sin, cos) pair turned by an angle that depends on a alone. With R_a that rotation:
@@ -54,7 +54,49 @@ class DistanceBiases(NamedTuple):
     return jnp.asarray(self.table)[buckets].transpose(2, 0, 1)
 
 
-Relative = Sinusoids | LearnedDistances | DistanceBiases | None
+def by_pair(by_distance: Float[Array, "B H L R"]) -> Float[Array, "B H L N"]:
+  """Entry (i, L - i + j) for each (i, j): read with rows one shorter, each starts one earlier."""
+  *outer, length, width = by_distance.shape
+  flat = by_distance.reshape(*outer, length * width)[..., length:]
+  return flat.reshape(*outer, length, width - 1)[..., : width - length]
+
+
+def log_buckets(count: int, longest: int) -> Int[np.ndarray, "R"]:
+  """DeBERTa's row for each distance from -longest to longest, with `count` rows on either side.
+
+  Half of them hold one distance each, and the rest grow evenly towards `longest`.
+  """
+  near, distances = count // 2, np.arange(-longest, longest + 1)
+  share = np.log(np.maximum(abs(distances), near) / near) / np.log((longest - 1) / near)
+  far = np.sign(distances) * (near + np.ceil(share * (near - 1)).astype(int))
+  return np.clip(np.where(abs(distances) <= near, distances, far) + count, 0, 2 * count - 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DistanceVectors:
+  """DeBERTa's query and key for each bucket of distances, to meet the tokens' own."""
+
+  queries: Float[Array, "R H K"]
+  keys: Float[Array, "R H K"]
+  longest: int = dataclasses.field(metadata={"static": True})
+
+  def scores(
+    self, query: Float[Array, "B Lq H K"], key: Float[Array, "B Lk H K"]
+  ) -> Float[Array, "B H Lq Lk"]:
+    """Each token meets every distance once. A gather for each pair has a slow gradient."""
+    buckets = jnp.asarray(log_buckets(len(self.keys) // 2, self.longest))
+
+    def term(x: Array, table: Array, distances: Int[Array, "N"]) -> Float[Array, "B H L M"]:
+      rows = table[buckets[jnp.clip(distances, -self.longest, self.longest) + self.longest]]
+      return by_pair(jnp.einsum("bihk,rhk->bhir", x, rows, preferred_element_type=jnp.float32))
+
+    places = jnp.arange(query.shape[1] + key.shape[1])
+    of_queries = term(query, self.keys, key.shape[1] - places)
+    return of_queries + term(key, self.queries, places - query.shape[1]).swapaxes(2, 3)
+
+
+Relative = Sinusoids | LearnedDistances | DistanceBiases | DistanceVectors | None
 
 
 def rotated(

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx.kernels.attention import masked_softmax
 from plmx.kernels.dropout import AttentionDropout
+from plmx.kernels.positions import by_pair
 
 
 class MaskInputs(NamedTuple):
@@ -95,13 +96,6 @@ def reference_two_stream(
   return jnp.einsum("bhij,bjhk->bihk", weights.astype(value.dtype), value)
 
 
-def _shift(by_distance: Float[Array, "B H L R"]) -> Float[Array, "B H L N"]:
-  """Entry (i, L - i + j) for each (i, j): read with rows one shorter, each starts one earlier."""
-  *outer, length, width = by_distance.shape
-  flat = by_distance.reshape(*outer, length * width)[..., length:]
-  return flat.reshape(*outer, length, width - 1)[..., : width - length]
-
-
 def _slices(x: Float[Array, "B H P W"], starts: Int[Array, "B P"], size: int) -> Array:
   one = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=size, axis=1)
   return jax.vmap(jax.vmap(one, in_axes=(1, 0), out_axes=1))(x, starts)
@@ -111,7 +105,7 @@ def _slices(x: Float[Array, "B H P W"], starts: Int[Array, "B P"], size: int) ->
 def _shift_targets(
   by_distance: Float[Array, "B H P R"], targets: Int[Array, "B P"], length: int
 ) -> Float[Array, "B H P N"]:
-  """`_shift` for rows at any positions. Its gradient is slices too, where JAX's would scatter."""
+  """`by_pair` for rows at any positions. Its gradient is slices too, where JAX's would scatter."""
   return _slices(by_distance, length - targets, by_distance.shape[-1] - length)
 
 
@@ -165,7 +159,7 @@ def _xla_stream(
   visible, same_type = visibility(mask, at + key.shape[1] - length, targets is not None)
   by_content, by_distance, by_type = biased_queries(query, relative)
   products = jnp.einsum("bihk,brhk->bhir", by_distance, relative.distances)
-  shifted = _shift(products) if targets is None else _shift_targets(products, at, length)
+  shifted = by_pair(products) if targets is None else _shift_targets(products, at, length)
   scores = jnp.einsum("bihk,bjhk->bhij", by_content, key).astype(jnp.float32)
   scores += shifted + jnp.where(same_type[:, None], by_type[..., None], 0)
   return _mix(scores.astype(query.dtype), value, visible, dropout)

@@ -103,7 +103,7 @@ BACKENDS = (
     head_sizes=range(8, 129, 8),
   ),
   Backend("xla", ".attention:xla_attention", _BERT),
-  Backend("reference", ".attention:reference_attention", (*_ANY_BERT, "bucketed")),
+  Backend("reference", ".attention:reference_attention", (*_ANY_BERT, "bucketed", "disentangled")),
   _for_xlnet("fused", ".triton.xlnet:attend", device="gpu", tunings=_TWO_LOOPS),
   _for_xlnet("xla", ".xlnet:xla_two_stream"),
   _for_xlnet("reference", ".xlnet:reference_two_stream"),

@@ -26,9 +26,9 @@ class Positions(NamedTuple):
   """How an encoder learns of word order."""
 
   absolute: Literal["learned", "sinusoid"] | None = None  # Added to the input.
-  # Added to every head's keys and values. Or to its scores: `projected` as in Transformer-XL, and
-  # `bucketed` as in T5.
-  relative: Literal["learned", "sinusoid", "projected", "bucketed"] | None = None
+  # Added to every head's keys and values. Or to its scores: `projected` as in Transformer-XL,
+  # `bucketed` as in T5, and `disentangled` as in DeBERTa.
+  relative: Literal["learned", "sinusoid", "projected", "bucketed", "disentangled"] | None = None
   rotary: bool = False  # Queries and keys are turned by their positions.
 
 
@@ -76,6 +76,13 @@ ENCODERS = {
     drops_out_everywhere=False,
   ),
   "mpnet": Architecture(Positions(absolute="learned", relative="bucketed"), reads_types=False),
+  "deberta": Architecture(
+    Positions(relative="disentangled"),
+    module="plmx.models.deberta:DebertaEncoder",
+    slots="plmx.models.deberta:deberta_slots",
+    features=("prompts", "packing", "convolution"),
+    block=BlockConfig(head_layout="electra"),
+  ),
   "sinusoid": Architecture(Positions(absolute="sinusoid")),
   "learned_relative": Architecture(Positions(relative="learned")),
 }
@@ -125,6 +132,9 @@ class EncoderConfig:
   num_token_types: int = 2
   relative_clip: int = 64
   distance_clamp: int = 0
+  distance_buckets: int = 256
+  longest_distance: int = 512
+  convolution: int = 0
   activation: str = "gelu"
   norm_epsilon: float = 1e-12
   init_std: float = 0.02
@@ -177,6 +187,13 @@ class EncoderConfig:
       raise Error(f"Sinusoids come in pairs, so make model.hidden_size ({self.hidden_size}) even.")
     if self.positions.relative == "learned" and not self.relative_clip:
       raise Error("A learned table cannot be unclipped. Set model.relative_clip to at least 1.")
+    if self.positions.relative == "disentangled" and self.longest_distance < self.distance_buckets:
+      raise Error(
+        f"model.longest_distance ({self.longest_distance}) is less than model.distance_buckets "
+        f"({self.distance_buckets}), so some buckets would be empty. Change one of them."
+      )
+    if self.convolution and "convolution" not in self.architecture.features:
+      raise Error(f"model.encoder={self.encoder} has no convolution. Set model.convolution=0.")
     for name in BlockConfig._fields:
       can_differ = "blocks" in self.architecture.features
       if "rotary" in name:
@@ -215,6 +232,10 @@ class EncoderConfig:
   def block(self) -> BlockConfig:
     given = {name: getattr(self, name) for name in BlockConfig._fields}
     return self.architecture.block._replace(**{k: v for k, v in given.items() if v is not None})
+
+  @property
+  def with_portable_kernels(self) -> "EncoderConfig":
+    return dataclasses.replace(self, attention="auto", row_kernels="auto")
 
   @property
   def windows(self) -> list[int | None]:

@@ -1,6 +1,5 @@
 """Builds the encoder that a config describes."""
 
-import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable
@@ -38,7 +37,7 @@ def tensor_axes(config: EncoderConfig) -> dict[tuple[str, ...], int | None]:
       axes[*context.module.path, "kernel"] = context.module.tensor_axis
     return method(*args, **kwargs)
 
-  encoder = make_encoder(dataclasses.replace(config, attention="auto", row_kernels="auto"))
+  encoder = make_encoder(config.with_portable_kernels)
   with nn.intercept_methods(record):
     jax.eval_shape(lambda: encoder.init(jax.random.key(0), example_tokens()))
   return axes

@@ -49,7 +49,7 @@ class AttentionInputs(NamedTuple):
 
   segment_ids: Int[Array, "B L"]
   position_ids: Int[Array, "B L"]
-  distance_biases: DistanceBiases | None = None
+  distances: Float[Array, "R _"] | None = None  # A learned table that all layers share.
 
 
 class Prefix(NamedTuple):
@@ -69,6 +69,7 @@ class Site(enum.IntEnum):
   ACTIVATION = 3
   ENTITIES = 4  # Their stream's sites are these again, under this one.
   PROMPTS = 5
+  CONVOLUTION = 6
 
 
 def derive(seeds: Seeds, index: int) -> Seeds:
@@ -189,13 +190,14 @@ class SelfAttention(nn.Module):
       base = cfg.block.rotary_base if self.window is None else cfg.block.window_rotary_base
       *turned, value = add_biases(vectors, biases)
       vectors, biases = [*(rotated(v, inputs.position_ids, base) for v in turned), value], None
-    mixed = self.attend(vectors, biases, inputs, seeds, prefix).reshape(x.shape)
-    return linear_out(cfg, "output")(mixed)._replace(residual=x)
+    mixed = self.attend(vectors, biases, self._relative(inputs), inputs, seeds, prefix)
+    return linear_out(cfg, "output")(mixed.reshape(x.shape))._replace(residual=x)
 
   def attend(
     self,
     vectors: Sequence[Float[Array, "B L H K"]],
     biases: Biases | None,
+    relative: Relative,
     inputs: AttentionInputs,
     seeds: Seeds,
     prefix: Prefix | None,
@@ -217,13 +219,12 @@ class SelfAttention(nn.Module):
     segments = jnp.maximum(inputs.segment_ids, 1), key_segments
     options = {} if self.window is None else {"window": self.window}
     attend = attention_function(self.config)
-    relative = self._relative(inputs)
     return attend(query, key, value, *segments, relative, drop, biases=biases, **options)
 
   def _relative(self, inputs: AttentionInputs) -> Relative:
     cfg = self.config
     if cfg.positions.relative != "learned":
-      return inputs.distance_biases or cfg.sinusoids
+      return cfg.sinusoids if inputs.distances is None else DistanceBiases(inputs.distances)
     shape = (2 * cfg.relative_clip + 1, cfg.head_size)
     return LearnedDistances(
       self.param("key_distances", cfg.weight_init, shape),

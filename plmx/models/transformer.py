@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from plmx.kernels import mesh
 from plmx.kernels.dropout import dropout, fold_in
-from plmx.kernels.positions import NUM_BUCKETS, DistanceBiases, sinusoid
+from plmx.kernels.positions import NUM_BUCKETS, sinusoid
 from plmx.models.config import EncoderConfig
 from plmx.models.layers import (
   AttentionInputs,
@@ -215,5 +215,5 @@ class Transformer(nn.Module):
 
   def attention_inputs(self, tokens: Tokens) -> AttentionInputs:
     has_biases = self.config.positions.relative == "bucketed"
-    biases = DistanceBiases(self.distance_biases) if has_biases else None
+    biases = self.distance_biases if has_biases else None
     return AttentionInputs(tokens.segment_ids, tokens.position_ids, biases)

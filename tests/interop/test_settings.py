@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
+import sentencepiece
 import tokenizers
 
 import plmx
@@ -172,6 +173,29 @@ def test_and_those_of_xlnet(tmp_path, lowercase):
   assert_same_ids(load_tokenizer(tmp_path, has_weights=True), tmp_path)
   with pytest.raises(plmx.Error, match="keep_accents"):
     load_tokenizer(change(tmp_path, {CONFIG: {"keep_accents": True}}))
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_lower_case": True, "split_by_punct": True}])
+@pytest.mark.parametrize("rules", ["nmt_nfkc", "identity"])
+def test_and_those_of_deberta_as_released_and_as_saved_again(tmp_path, rules, settings):
+  roles = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+  sentencepiece.SentencePieceTrainer.train(
+    sentence_iterator=iter(TEXTS[1:] * 9),
+    model_prefix=tmp_path / "spm",
+    vocab_size=330,
+    hard_vocab_limit=False,
+    byte_fallback=True,
+    normalization_rule_name=rules,
+    minloglevel=2,
+    **{f"{role}_id": number for number, role in enumerate(roles)},
+    **{f"{role}_piece": piece for role, piece in roles.items()},
+  )
+  settings = {"do_lower_case": False, "vocab_type": "spm", **settings}
+  change(tmp_path, {CONFIG: settings, "config.json": {"model_type": "deberta-v2"}})
+  assert_same_ids(load_tokenizer(tmp_path, has_weights=True), tmp_path)
+  theirs = support.need("transformers").AutoTokenizer.from_pretrained(tmp_path)
+  theirs.save_pretrained(again := tmp_path / "again")
+  assert_same_ids(load_tokenizer(again, has_weights=True), again)
 
 
 @pytest.mark.parametrize(

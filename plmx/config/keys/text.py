@@ -13,8 +13,8 @@ ENCODER = {
   "model.encoder": Setting(
     str,
     "bert",
-    "`bert`, `nezha`, `xlnet`, `modernbert`, `mpnet`, or the position baselines `sinusoid` and "
-    "`learned_relative`. `auto` is that of `init_from`, or else `bert`.",
+    "`bert`, `nezha`, `xlnet`, `modernbert`, `mpnet`, `deberta`, or the position baselines "
+    "`sinusoid` and `learned_relative`. `auto` is that of `init_from`, or else `bert`.",
   ),
   "model.num_layers": Setting(int, 12, "Transformer layers.", at_least(1)),
   "model.hidden_size": Setting(int, 768, "Width of the hidden states.", at_least(1)),
@@ -47,6 +47,18 @@ ENCODER = {
   ),
   "model.distance_clamp": Setting(
     int, 0, "The distance at which XLNet's positions are clamped; 0 is none.", at_least(0)
+  ),
+  "model.distance_buckets": Setting(
+    int, 256, "DeBERTa's buckets of distances, on either side of a token.", at_least(4)
+  ),
+  "model.longest_distance": Setting(
+    int, 512, "The distance from which all share DeBERTa's last bucket.", at_least(4)
+  ),
+  "model.convolution": Setting(
+    int,
+    0,
+    "Tokens in the convolution beside DeBERTa's first layer: 3 in v2, and 0 for none, as in v3.",
+    Rule(lambda value: value == 0 or (value > 0 and value % 2 == 1), "odd, or 0"),
   ),
   "model.activation": Setting(
     str, "gelu", "The exact GELU, or its tanh approximation.", one_of("gelu", "gelu_tanh")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors
 
 from plmx import log
 from plmx.data.tokenizers import Conventions, Tokenizer, casing, sentence_pieces, wordpiece
@@ -26,12 +26,14 @@ _OBEYED = {
   "do_lower_case": bool,
   "keep_accents": bool,
   "model_input_names": list,
+  "split_by_punct": bool,
   "split_special_tokens": bool,
   "strip_accents": bool,
   "tokenize_chinese_chars": bool,
   "tokenizer_class": str,
   "trim_offsets": bool,
   "truncation_side": str,
+  "unk_id": int,
 }
 _LENGTHS = {"max_len", "model_max_length"}  # They are read with the model.
 # With these, AutoTokenizer gives a text the same ids as without.
@@ -50,7 +52,7 @@ _WITHOUT_EFFECT = {
   *("remove_space", "sp_model_kwargs"),
 }
 # These may be present, but only with this value.
-_FIXED = {"init_inputs": [], "model_specific_special_tokens": {}, "unk_id": 0}
+_FIXED = {"init_inputs": [], "model_specific_special_tokens": {}, "vocab_type": "spm"}
 _MOST_LOST = 0.01  # Released vocabularies have a few pieces that their own steps never give.
 
 
@@ -119,16 +121,21 @@ def _roberta(backend: tokenizers.Tokenizer, values: Values, roles: Roles) -> Non
   )
 
 
-def _sentence_piece_steps(
-  backend: tokenizers.Tokenizer, steps: list[normalizers.Normalizer], add_space: bool
-) -> None:
+def _own_rules(backend: tokenizers.Tokenizer) -> list[normalizers.Normalizer]:
+  """The normalisation that a SentencePiece model was trained with, if any."""
   stored = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
   own = [
     normalizers.Precompiled(base64.b64decode(rules))
     for step in stored.get("normalizers", [stored])
     if (rules := step.get("precompiled_charsmap"))
   ]
-  backend.normalizer = normalizers.Sequence([*steps, *own[:1]])
+  return [*own[:1]]
+
+
+def _sentence_piece_steps(
+  backend: tokenizers.Tokenizer, steps: list[normalizers.Normalizer], add_space: bool
+) -> None:
+  backend.normalizer = normalizers.Sequence([*steps, *_own_rules(backend)])
   spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if add_space else "never")
   backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
 
@@ -139,6 +146,8 @@ def _xlm_roberta(backend: tokenizers.Tokenizer, values: Values, roles: Roles) ->
 
 
 def _xlnet(backend: tokenizers.Tokenizer, values: Values, roles: Roles) -> None:
+  if values.get("unk_id", 0) != _id(backend, roles.get("unk", "<unk>")):
+    raise ValueError("an unk_id that is not its unknown token's")
   if values.get("keep_accents"):
     raise ValueError("keep_accents, which transformers 4 obeys and transformers 5 does not")
   lowercase = values.get("do_lower_case", False)
@@ -153,6 +162,24 @@ def _albert(backend: tokenizers.Tokenizer, values: Values, roles: Roles) -> None
     lowercase=values.get("do_lower_case", True), strip_accents=not values.get("keep_accents")
   )
   _sentence_piece_steps(backend, steps, values.get("add_prefix_space", True))
+  _template(backend, roles, "cls $A sep", "cls $A sep $B:1 sep:1")
+
+
+def _deberta(backend: tokenizers.Tokenizer, values: Values, roles: Roles) -> None:
+  pieces = json.loads(backend.model.__getstate__())["vocab"]
+  backend.model = models.Unigram([*map(tuple, pieces)], _id(backend, roles["unk"]), False)
+  strip = normalizers.Strip(left=False)
+  steps = [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+  if rules := _own_rules(backend):
+    steps = [*rules, strip, normalizers.Replace(Regex(" {2,}"), " ")]
+  lowercase = [normalizers.Lowercase()] * values.get("do_lower_case", False)
+  backend.normalizer = normalizers.Sequence([*lowercase, *steps])
+  punctuation = [pre_tokenizers.Punctuation()] * values.get("split_by_punct", False)
+  scheme = "always" if values.get("add_prefix_space", True) else "first"
+  spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+  backend.pre_tokenizer = pre_tokenizers.Sequence([*punctuation, spaces])
+  if backend.token_to_id(roles["mask"]) is None:  # The released vocabularies lack it.
+    backend.add_special_tokens([roles["mask"]])
   _template(backend, roles, "cls $A sep", "cls $A sep $B:1 sep:1")
 
 
@@ -176,10 +203,12 @@ _CLASSES = {
   "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _FAIRSEQ),
   "XLNetTokenizer": _Class("Unigram", _xlnet, {"cls": "<cls>", "sep": "<sep>"}),
   "AlbertTokenizer": _Class("Unigram", _albert, {"cls": "[CLS]", "sep": "[SEP]"}),
+  "DebertaV2Tokenizer": _Class("Unigram", _deberta, wordpiece.ROLES),
 }
 _BY_MODEL_TYPE = {
   "albert": "AlbertTokenizer",
   "bert": "BertTokenizer",
+  "deberta-v2": "DebertaV2Tokenizer",
   "distilbert": "DistilBertTokenizer",
   "electra": "BertTokenizer",
   "mpnet": "MPNetTokenizer",

@@ -14,7 +14,8 @@ from plmx.data.tokenizers.hf_settings import Settings, read_settings
 from plmx.data.tokenizers.wordpiece import wordpiece_tokenizer
 from plmx.errors import Error
 
-_NAMES = ("tokenizer.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
+_SENTENCE_PIECES = ("spiece.model", "spm.model", "sentencepiece.bpe.model")
+_NAMES = ("tokenizer.json", "vocab.txt", *_SENTENCE_PIECES, "vocab.json")
 _OF_OUR_FOLDERS = ("model.json", "manifest.json")  # A run or an export, and a corpus.
 
 

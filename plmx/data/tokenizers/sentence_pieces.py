@@ -51,7 +51,9 @@ def _model(proto: Any, scores: dict[str, float], unknown: str) -> models.Model:
   return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback)
 
 
-def convert(proto: Any, steps: list[normalizers.Normalizer], source: str) -> Tokenizer:
+def convert(
+  proto: Any, steps: list[normalizers.Normalizer], source: str, splits_commas: bool = True
+) -> Tokenizer:
   """The tokenizer that applies `steps`, then the model's own normalisation, then the model."""
   scores = {piece.piece: piece.score for piece in proto.pieces}
   special = [
@@ -63,7 +65,7 @@ def convert(proto: Any, steps: list[normalizers.Normalizer], source: str) -> Tok
     special = ["<s>", "<pad>", "</s>", unknown, "<mask>"]
     ordinary = {piece: score for piece, score in scores.items() if piece not in special}
     scores = dict.fromkeys(special[:4], 0.0) | ordinary | {"<mask>": 0.0}
-  elif proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+  elif splits_commas and proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
     # XLNet and ALBERT split the comma off such a piece. A low score keeps it from being chosen.
     scores = {p: s - 100 if _ENDS_IN_DIGIT_AND_COMMA.search(p) else s for p, s in scores.items()}
 
@@ -87,7 +89,7 @@ def convert(proto: Any, steps: list[normalizers.Normalizer], source: str) -> Tok
 
 
 def from_file(path: Path, settings: Mapping[str, Any], source: str) -> Tokenizer:
-  """XLNet's or ALBERT's spiece.model, or XLM-RoBERTa's sentencepiece.bpe.model."""
+  """A spiece.model (XLNet, ALBERT), spm.model (DeBERTa) or sentencepiece.bpe.model (XLM-R)."""
   from google.protobuf.message import DecodeError
 
   try:
@@ -97,6 +99,8 @@ def from_file(path: Path, settings: Mapping[str, Any], source: str) -> Tokenizer
   spec, pieces = proto.trainer_spec, {piece.piece for piece in proto.pieces}
   if not proto.HasField("normalizer_spec") or spec.model_type not in (spec.UNIGRAM, spec.BPE):
     raise Error(f"{path} is not a whole SentencePiece unigram or BPE model. Copy it again.")
+  if path.name == "spm.model" and "[CLS]" in pieces:
+    return convert(proto, [], source, splits_commas=False)
   if pieces & {"<cls>", "[CLS]"}:
     lowercase = settings.get("do_lower_case", not casing.has_capitals(pieces))
     strip_accents = not settings.get("keep_accents", casing.has_accents(pieces))

@@ -2,6 +2,7 @@
 
 from plmx.interop.hf import (
   bert,
+  deberta,
   distilbert,
   electra,
   ernie,
@@ -15,6 +16,7 @@ from plmx.interop.hf import (
 
 FAMILIES = (
   bert.BERT,
+  deberta.DEBERTA,
   distilbert.DISTILBERT,
   electra.ELECTRA,
   ernie.ERNIE,

@@ -38,13 +38,14 @@ def _read_config(theirs: Json) -> dict[str, Any]:
   raise Error(f"layer_types is {theirs['layer_types']}, neither ERNIE's released nor its paper's.")
 
 
-def _encoder_weights(config: EncoderConfig) -> list[Weight]:
+def own_weights(prefix: str, config: EncoderConfig) -> list[Weight]:
+  """Those of the entities' stream."""
   assert config.entities
-  weights = bert.encoder_weights(_PREFIX, config)
+  weights: list[Weight] = []
   fusing, attending = config.entities.first_layers(config.num_layers)
   for n in range(fusing, config.num_layers):
     for make, theirs, ours in (*_FUSION, *(_ATTENTION if n >= attending else ())):
-      weights += make(f"{_PREFIX}encoder.layer.{n}.{theirs}", f"encoder/layer_{n}/{ours}")
+      weights += make(f"{prefix}encoder.layer.{n}.{theirs}", f"encoder/layer_{n}/{ours}")
   return weights
 
 
@@ -78,9 +79,9 @@ ERNIE = Family(
   base_class="BertModel",
   read_config=_read_config,
   write_config=bert.write_config,
-  can_export=lambda *_: False,  # No library would load it.
+  can_export=lambda *_: False,  # No library would load this layout.
   heads=lambda _: _heads(),
-  encoder=_encoder_weights,
+  encoder=lambda config: bert.encoder_weights(_PREFIX, config) + own_weights(_PREFIX, config),
   pooler=bert.pooler(_PREFIX),
   recognizes=lambda theirs: "norm" in (theirs.get("layer_types") or ()),
   constants=bert.CONSTANTS,

@@ -67,6 +67,7 @@ class HeadClass:
   default_labels: Sequence[str] = ()  # Those of a pair head, which `id2label` is not about.
   tied: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Their copy: their original.
   options: Json = dataclasses.field(default_factory=dict)
+  needs: Json = dataclasses.field(default_factory=dict)  # In their config, for it to be read.
   activation: str | None = None  # If the head has this one whatever the config says; ours follows.
 
   @property
@@ -102,5 +103,5 @@ class Family:
   recognizes: Callable[[Json], bool] = lambda _: False  # A config whose `model_type` does not say.
   constants: Sequence[str] = ()  # The endings of stored buffers that are no weights.
   ships_code: bool = False  # Whether an export needs plmx's modelling file.
-  takes_prompts: bool = False
+  takes_parts: bool = False  # Whether an export can hold prompts and entities.
   transformers: str = "transformers"  # What pip needs to install for it.

@@ -1,8 +1,10 @@
 """A plmx encoder and its heads in PyTorch, for `trust_remote_code=True` in transformers.
 
-It covers NEZHA, soft prompts, and the other mixes for which transformers has no class. `structure`
-in config.json says which parts a model has. plmx copies this file, and never runs it.
+It covers NEZHA, soft prompts, entities, and the other mixes for which transformers has no class.
+`structure` in config.json says which parts a model has. plmx copies this file, and never runs it.
 """
+
+import copy
 
 import torch
 from torch import nn
@@ -14,6 +16,8 @@ from transformers.activations import ACT2FN
 MODEL_TYPE = "plmx"
 _POOLER_ACTIVATIONS = {"bert": torch.tanh, "distilbert": torch.relu, "electra": functional.gelu}
 _BUCKET_STARTS = (*range(1, 9), 12, 16, 23, 32, 46, 64, 91)
+_ENTITY_INPUTS = ("entity_mask", "entity_vectors")
+_ENTITY_BLOCK = {"norm": "post", "biases": True, "relative": None, "rotary": False}
 
 
 class PlmxConfig(PretrainedConfig):
@@ -88,7 +92,19 @@ class SelfAttention(nn.Module):
     vectors = table.to(self.query.weight.dtype)[rows - least]
     return vectors, vectors
 
-  def forward(self, x, positions, distances, visible, biases, prefix):
+  def _disentangled_scores(self, query, key, distances, table):
+    """DeBERTa's: queries with the keys of their distances, and keys with the queries of theirs."""
+    buckets = torch.tensor(self.structure["distance_rows"], device=distances.device)
+    longest = len(buckets) // 2
+    rows = buckets[longest - distances.clamp(-longest, longest)].expand(
+      len(key), key.shape[2], -1, -1
+    )
+    queries, keys = (f(table).unflatten(-1, self.heads) for f in (self.query, self.key))
+    of_queries = torch.einsum("bihk,rhk->bhir", query, keys).gather(3, rows)
+    return of_queries + torch.einsum("bjhk,rhk->bhrj", key, queries).gather(2, rows)
+
+  def forward(self, x, positions, distances, visible, table, prefix):
+    """`table` holds what all layers share about distances, if anything."""
     query, key, value = (f(x).unflatten(-1, self.heads) for f in (self.query, self.key, self.value))
     if self.structure["rotary"]:
       base = self.structure["rotary_base" if self.window is None else "window_rotary_base"]
@@ -101,6 +117,9 @@ class SelfAttention(nn.Module):
     if has_vectors:
       for_keys, for_values = self._relative_vectors(distances)
       scores = scores + torch.einsum("bihk,ijk->bhij", query, for_keys)
+    if self.structure["relative"] == "disentangled":
+      scores = (scores + self._disentangled_scores(query, key, distances, table)) * 3**-0.5
+    biases = table if self.structure["relative"] == "bucketed" else 0
     if self.window is not None:
       visible = visible & (distances.abs() <= self.window)
     scores = (scores.float() * self.heads[1] ** -0.5 + biases).masked_fill(~visible, -1e30)
@@ -134,8 +153,8 @@ class Intermediate(nn.Module):
     self.dense, self.activation = _linear(config, *sizes), ACT2FN[config.hidden_act]
     self.gate = _linear(config, *sizes) if config.structure["mlp"] == "gated" else None
 
-  def forward(self, x):
-    hidden = self.activation(self.dense(x))
+  def forward(self, x, from_entities=0):
+    hidden = self.activation(self.dense(x) + from_entities)
     return hidden if self.gate is None else hidden * self.gate(x)
 
 
@@ -149,9 +168,52 @@ class Layer(nn.Module):
     self.intermediate = Intermediate(config)
     self.output = Residual(config, config.intermediate_size)
 
-  def forward(self, x, *inputs):
-    x = self.attention["output"](x, lambda source: self.attention["self"](source, *inputs))
-    return self.output(x, self.intermediate)
+  def attend(self, x, *inputs):
+    return self.attention["output"](x, lambda source: self.attention["self"](source, *inputs))
+
+  def forward(self, x, entities, *inputs):
+    return self.output(self.attend(x, *inputs), self.intermediate), entities
+
+
+class FusingLayer(Layer):
+  """ERNIE's: the MLP also reads and writes the entities, each of which lies on one token."""
+
+  def __init__(self, config, number):
+    super().__init__(config, number)
+    own, entities = copy.copy(config), config.structure["entities"]
+    own.structure = config.structure | _ENTITY_BLOCK
+    own.hidden_size, own.num_attention_heads = entities["width"], entities["num_heads"]
+    if number >= entities["first_attending"]:
+      self.attention["self_ent"] = SelfAttention(own, None)
+      self.attention["output_ent"] = Residual(own, own.hidden_size)
+    self.intermediate.dense_ent = nn.Linear(own.hidden_size, config.intermediate_size)
+    self.output.dense_ent = nn.Linear(config.intermediate_size, own.hidden_size)
+    self.output.LayerNorm_ent = _norm(own, own.hidden_size)
+
+  def forward(self, x, entities, *inputs):
+    x, (states, is_filled), mlp = self.attend(x, *inputs), entities, self.output
+    if "self_ent" in self.attention:
+      among = None, None, is_filled[:, None, None], None, None
+      states = self.attention["output_ent"](states, lambda y: self.attention["self_ent"](y, *among))
+    from_entities = self.intermediate.dense_ent(states * is_filled[..., None])
+    hidden = self.intermediate(mlp.LayerNorm(x) if mlp.is_pre_norm else x, from_entities)
+    states = mlp.LayerNorm_ent(states + mlp.dropout(mlp.dense_ent(hidden)))
+    return mlp(x, lambda _: hidden), (states, is_filled)
+
+
+class Convolution(nn.Module):
+  """Of the embeddings, which DeBERTa-v2 adds to the first layer's output."""
+
+  def __init__(self, config):
+    super().__init__()
+    width = config.hidden_size
+    self.conv = nn.Conv1d(width, width, config.structure["convolution"], padding="same")
+    self.activation, self.LayerNorm = ACT2FN[config.hidden_act], _norm(config, width)
+    self.dropout = nn.Dropout(config.hidden_dropout_prob)
+
+  def forward(self, x, embeddings, is_real):
+    mixed = self.conv((embeddings * is_real[..., None]).mT).mT
+    return self.LayerNorm(x + self.activation(self.dropout(mixed)))
 
 
 class PlmxPreTrainedModel(PreTrainedModel):
@@ -167,7 +229,14 @@ class PlmxModel(PlmxPreTrainedModel):
     self.embeddings_project = nn.Identity()
     if structure["embedding_size"] != width:
       self.embeddings_project = nn.Linear(structure["embedding_size"], width)
-    self.encoder = nn.ModuleDict({"layer": nn.ModuleList(Layer(config, n) for n in range(depth))})
+    plain = structure["entities"]["first_fusing"] if structure["entities"] else depth
+    layers = ((Layer if n < plain else FusingLayer)(config, n) for n in range(depth))
+    self.encoder = nn.ModuleDict({"layer": nn.ModuleList(layers)})
+    if structure["relative"] == "disentangled":
+      self.encoder["rel_embeddings"] = nn.Embedding(2 * structure["distance_buckets"], width)
+      self.encoder["LayerNorm"] = _norm(config, width)
+    if structure["convolution"]:
+      self.encoder["conv"] = Convolution(config)
     self.final_norm = _norm(config, width) if structure["norm"] == "pre" else nn.Identity()
     if structure["relative"] == "bucketed":
       self.distance_biases = nn.Embedding(2 * len(_BUCKET_STARTS) + 2, config.num_attention_heads)
@@ -192,14 +261,30 @@ class PlmxModel(PlmxPreTrainedModel):
     is_real = input_ids != self.config.pad_token_id
     return (is_real.cumsum(1) + first) * is_real - 1
 
-  def _distance_biases(self, distances):
+  def _distance_table(self, distances):
+    if self.config.structure["relative"] == "disentangled":
+      return self.encoder["LayerNorm"](self.encoder["rel_embeddings"].weight)
     if self.config.structure["relative"] != "bucketed":
-      return 0
+      return None
     starts = torch.tensor(_BUCKET_STARTS, device=distances.device)
     buckets = torch.bucketize(distances.abs(), starts, right=True)
     return self.distance_biases(buckets + (len(starts) + 1) * (distances > 0)).permute(2, 0, 1)
 
+  def _entities(self, x, mask, options):
+    """Their states and places. The class token has an empty one, to read the others through."""
+    if not (entities := self.config.structure["entities"]):
+      return None
+    states, is_filled = x.new_zeros(*mask.shape, entities["width"]), torch.zeros_like(mask).bool()
+    if options.get("entity_mask") is not None:
+      is_filled = (options["entity_mask"] * mask) > 0
+      is_filled[:, 0] = False
+      states = options["entity_vectors"].to(x.dtype) * is_filled[..., None]
+    first = torch.arange(mask.shape[1], device=x.device) == 0
+    before = x.shape[1] - mask.shape[1], 0
+    return functional.pad(states, (0, 0, *before)), functional.pad(is_filled | first, before)
+
   def forward(self, input_ids, attention_mask=None, token_type_ids=None, **options):
+    """A mention's first token has a 1 in `entity_mask`, and its entity in `entity_vectors`."""
     structure, (rows, length) = self.config.structure, input_ids.shape
     count, layers = structure["prompt_length"], self.encoder["layer"]
     width = self.config.hidden_size
@@ -218,11 +303,14 @@ class PlmxModel(PlmxPreTrainedModel):
       prefixes = [pairs[:, n % pairs.shape[1]] for n in range(len(layers))]
     distances = places - places[-x.shape[1] :, None]
     visible = functional.pad(mask, (count, 0), value=1).bool()[:, None, None]
-    biases = self._distance_biases(distances)
+    table, entities = self._distance_table(distances), self._entities(x, mask, options)
 
     states = [self.embeddings_project(self.embeddings(x, types, positions))]
     for layer, prefix in zip(layers, prefixes, strict=True):
-      states.append(layer(states[-1], positions, distances, visible, biases, prefix))
+      x, entities = layer(states[-1], entities, positions, distances, visible, table, prefix)
+      if "conv" in self.encoder and len(states) == 1:
+        x = self.encoder["conv"](x, states[0], visible[:, 0, 0, -x.shape[1] :])
+      states.append(x)
     states[-1] = self.final_norm(states[-1])
     states = tuple(each[:, -length:] for each in states)
     wants_all = options.get("output_hidden_states") or self.config.output_hidden_states
@@ -264,12 +352,16 @@ class _Headed(PlmxPreTrainedModel):
     self.width = config.structure["embedding_size"] if transforms else config.hidden_size
     self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-  def token_features(self, *inputs):
-    return self.cls["predictions"]["transform"](self.base_model(*inputs).last_hidden_state)
+  def encode(self, input_ids, mask, token_type_ids, options):
+    entities = {name: options.get(name) for name in _ENTITY_INPUTS}
+    return self.base_model(input_ids, mask, token_type_ids, **entities)
 
-  def text_features(self, input_ids, mask, token_type_ids):
+  def token_features(self, *inputs):
+    return self.cls["predictions"]["transform"](self.encode(*inputs).last_hidden_state)
+
+  def text_features(self, input_ids, mask, token_type_ids, options):
     mask = torch.ones_like(input_ids) if mask is None else mask
-    encoded = self.base_model(input_ids, mask, token_type_ids)
+    encoded = self.encode(input_ids, mask, token_type_ids, options)
     summary, states = encoded.pooler_output, encoded.last_hidden_state
     if self.config.structure["head_layout"] == "modernbert":
       summary = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
@@ -288,8 +380,8 @@ class PlmxForMaskedLM(_Headed):
     self.cls["predictions"].bias = nn.Parameter(torch.zeros(config.vocab_size))
     self.post_init()
 
-  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **_):
-    features = self.token_features(input_ids, attention_mask, token_type_ids)
+  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **options):
+    features = self.token_features(input_ids, attention_mask, token_type_ids, options)
     table = self.base_model.embeddings.word_embeddings.weight
     logits = functional.linear(features, table, self.cls["predictions"].bias)
     return outputs.MaskedLMOutput(_cross_entropy(logits, labels), logits)
@@ -301,8 +393,8 @@ class PlmxForSequenceClassification(_Headed):
     self.classifier = nn.Linear(self.width, config.num_labels)
     self.post_init()
 
-  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **_):
-    logits = self.classifier(self.text_features(input_ids, attention_mask, token_type_ids))
+  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **options):
+    logits = self.classifier(self.text_features(input_ids, attention_mask, token_type_ids, options))
     if labels is None:
       loss = None
     elif self.config.problem_type == "regression" or self.config.num_labels == 1:
@@ -320,9 +412,12 @@ class PlmxForMultipleChoice(_Headed):
     self.classifier = nn.Linear(self.width, 1)
     self.post_init()
 
-  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **_):
-    inputs = input_ids, attention_mask, token_type_ids
-    features = self.text_features(*(x if x is None else x.flatten(0, 1) for x in inputs))
+  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **options):
+    def flat(x):
+      return x if x is None else x.flatten(0, 1)
+
+    entities = {name: flat(options.get(name)) for name in _ENTITY_INPUTS}
+    features = self.text_features(*map(flat, (input_ids, attention_mask, token_type_ids)), entities)
     logits = self.classifier(features).view(input_ids.shape[:2])
     return outputs.MultipleChoiceModelOutput(_cross_entropy(logits, labels), logits)
 
@@ -333,8 +428,8 @@ class PlmxForTokenClassification(_Headed):
     self.classifier = nn.Linear(self.width, config.num_labels)
     self.post_init()
 
-  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **_):
-    features = self.token_features(input_ids, attention_mask, token_type_ids)
+  def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **options):
+    features = self.token_features(input_ids, attention_mask, token_type_ids, options)
     logits = self.classifier(self.dropout(features))
     return outputs.TokenClassifierOutput(_cross_entropy(logits, labels), logits)
 
@@ -352,9 +447,9 @@ class PlmxForQuestionAnswering(_Headed):
     token_type_ids=None,
     start_positions=None,
     end_positions=None,
-    **_,
+    **options,
   ):
-    features = self.token_features(input_ids, attention_mask, token_type_ids)
+    features = self.token_features(input_ids, attention_mask, token_type_ids, options)
     starts, ends = self.qa_outputs(features).unbind(-1)
     loss = None
     if start_positions is not None:

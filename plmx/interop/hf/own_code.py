@@ -3,6 +3,7 @@
 The tensors have BERT's names. plmx reads such a folder by its settings, and never runs that file.
 """
 
+import dataclasses
 import importlib.resources
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from plmx import files
 from plmx.checkpoints import saved_model
 from plmx.data.tokenizers import Tokenizer
-from plmx.interop.hf import bert, prompts
+from plmx.interop.hf import bert, deberta, ernie, prompts
 from plmx.interop.hf.family import OUR_KEY, Family, HeadClass, Json, Weight, linear, norm
+from plmx.kernels.positions import log_buckets
 from plmx.models.config import EncoderConfig
 
 _PREFIX = "plmx."
@@ -46,19 +48,33 @@ def write(
     classes.setdefault(name, name.replace("AutoModel", "Plmx"))
   return {
     "auto_map": {auto: f"{_MODULE}.{name}" for auto, name in classes.items()},
-    "structure": {
-      **config.positions._asdict(),
-      **config.block._asdict(),
-      "embedding_size": config.embedding_width,
-      "windows": config.windows,
-      "reads_types": config.reads_types,
-      "class_token_is_first": tokenizer.layout(1).class_token_is_first,
-      "position_offset": config.position_offset,
-      "relative_clip": config.relative_clip,
-      "prompts": config.prompts and config.prompts.layout,
-      "prompt_length": config.prompt_length,
-    },
+    "structure": _structure(config, tokenizer),
   }
+
+
+def _structure(config: EncoderConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+  structure = {
+    **config.positions._asdict(),
+    **config.block._asdict(),
+    "embedding_size": config.embedding_width,
+    "windows": config.windows,
+    "reads_types": config.reads_types,
+    "class_token_is_first": tokenizer.layout(1).class_token_is_first,
+    "position_offset": config.position_offset,
+    "relative_clip": config.relative_clip,
+    "convolution": config.convolution,
+    "prompts": config.prompts and config.prompts.layout,
+    "prompt_length": config.prompt_length,
+    "entities": None,
+  }
+  if config.positions.relative == "disentangled":
+    rows = log_buckets(config.distance_buckets, config.longest_distance).tolist()
+    structure |= {"distance_buckets": config.distance_buckets, "distance_rows": rows}
+  if config.entities:
+    fusing, attending = config.entities.first_layers(config.num_layers)
+    layers = {"first_fusing": fusing, "first_attending": attending}
+    structure["entities"] = dataclasses.asdict(config.entities) | layers
+  return structure
 
 
 def _read_config(theirs: Json) -> dict[str, Any]:
@@ -96,6 +112,10 @@ def _encoder(config: EncoderConfig) -> list[Weight]:
       for n in range(config.num_layers)
       for name in ("key_distances", "value_distances")
     ]
+  if relative == "disentangled":
+    weights += deberta.own_weights(_PREFIX, config)
+  if config.entities:
+    weights += ernie.own_weights(_PREFIX, config)
   if config.prompts:
     weights.append(prompts.table(_PREFIX + prompts.TABLE, config))
   return weights
@@ -127,11 +147,11 @@ PLMX = Family(
   base_class="PlmxModel",
   read_config=_read_config,
   write_config=_write_config,
-  can_export=lambda config, tokenizer: "blocks" in config.architecture.features,
+  can_export=lambda config, tokenizer: config.positions.relative != "projected",
   has_block=lambda _: True,
   encoder=_encoder,
   heads=_heads,
   pooler=bert.pooler(_PREFIX),
   ships_code=True,
-  takes_prompts=True,
+  takes_parts=True,
 )

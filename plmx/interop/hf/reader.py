@@ -15,6 +15,7 @@ from plmx.checkpoints import saved_model
 from plmx.checkpoints.saved_model import SavedModel
 from plmx.config.validation import check_values
 from plmx.data import hub
+from plmx.data.knowledge.store import load_knowledge
 from plmx.data.tokenizers.loading import load_tokenizer
 from plmx.errors import Error
 from plmx.interop.hf import FAMILIES, own_code, prompts, sentence_transformers
@@ -103,7 +104,8 @@ def _find_head(
 
   # The authors of one family may have used another's class names.
   declared = {name.partition("For")[2] for name in map(str, theirs.get("architectures") or ())}
-  begun = [head for head in family.heads(config) if own(head) & tensors.keys()]
+  read = [h for h in family.heads(config) if all(theirs.get(k) == v for k, v in h.needs.items())]
+  begun = [head for head in read if own(head) & tensors.keys()]
   full = [head for head in begun if all(weight.theirs in tensors for weight in head.weights)]
   named = [head for head in begun if head.architecture.partition("For")[2] in declared]
   explained = set().union(*map(own, full))
@@ -244,4 +246,5 @@ def read(source: str) -> SavedModel:
     tokenizer=tokenizer,
     read_params=lambda: unflatten_dict(params, sep="/"),
     skipped=skipped,
+    knowledge=load_knowledge(Path(source)) if config.entities else None,
   )

@@ -36,6 +36,10 @@ vectors = SentenceTransformer("."{trust}).encode(["A text."])
 _PLAIN_POOLER = """
 
 The model has no trained pooler. Its class needs one, so that layer is the identity."""
+_ENTITIES = """
+
+That gives the model no entities. To name some, pass `entity_mask`, which is 1 on the first token of
+each mention, and `entity_vectors`, which has the entity's row of `entities/vectors.npy` there."""
 _OTHER_FORMATS = "Export it as onnx or orbax."
 
 
@@ -46,13 +50,8 @@ def _family(model: SavedModel) -> Family:
       f"{model.source} has an attention function of its own, which transformers would leave out. "
       f"{_OTHER_FORMATS}"
     )
-  if cfg.entities:
-    raise Error(
-      f"{model.source} has an entity stream, for which transformers has no model (its ERNIE is "
-      f"Baidu's). {_OTHER_FORMATS}"
-    )
   for family in FAMILIES:
-    fits = family.has_block(cfg) and (family.takes_prompts or not cfg.prompts)
+    fits = family.has_block(cfg) and (family.takes_parts or not (cfg.prompts or cfg.entities))
     if fits and family.can_export(cfg, model.tokenizer):
       return family
   raise Error(f"transformers has no model like {model.source}. {_OTHER_FORMATS}")
@@ -126,6 +125,8 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
     config |= own_code.write(folder, family.model_type, model.config, model.tokenizer)
     loader, trust = own_code.AUTO_CLASSES[model.head.kind], ", trust_remote_code=True"
   use = _USE.format(transformers=family.transformers, auto_class=loader, trust=trust)
+  if model.config.entities:
+    use += _ENTITIES
   if head_class is None and family.pooler and "pooler/kernel" not in params:
     params |= {"pooler/kernel": np.eye(width), "pooler/bias": np.zeros(width)}
     use += _PLAIN_POOLER

@@ -15,6 +15,7 @@ from plmx.interop.export import export
 from plmx.interop.hf import writer
 from plmx.interop.signature import ModelInputs
 from plmx.interop.sources import open_model
+from plmx.kernels.positions import log_buckets
 from tests import support
 from tests.interop import toys
 
@@ -26,12 +27,14 @@ CLASSES = {
   "ForQuestionAnswering": "span",
   "ForMultipleChoice": "choice",
 }
-FAMILIES = ("Bert", "Roberta", "DistilBert", "Electra", "MPNet", "ModernBert")
+FAMILIES = ("Bert", "Roberta", "DistilBert", "Electra", "MPNet", "ModernBert", "DebertaV2")
 CASES = [
   *((family, ending) for family in FAMILIES for ending in CLASSES),
   ("Bert", "ForPreTraining"),
   ("XLMRoberta", "ForSequenceClassification"),
 ]
+DEBERTA = {"relative_attention": True, "position_biased_input": False, "share_att_key": True}
+DEBERTA |= {"norm_rel_ebd": "layer_norm", "pos_att_type": "p2c|c2p", "position_buckets": 8}
 OUR_NAMES = {"prediction_logits": "logits", "seq_relationship_logits": "pair_logits"}
 
 
@@ -41,6 +44,9 @@ def assert_same_outputs(model, inputs, theirs):
   assert theirs
   for name, want in theirs.items():
     got = np.asarray(ours[name])
+    if model.config.encoder == "deberta" and got.shape[:2] == inputs["input_ids"].shape:
+      is_real = inputs["attention_mask"] > 0  # Its padding attends to padding too.
+      got, want = got[is_real], np.asarray(want)[is_real]
     np.testing.assert_allclose(got.T if model.head.kind == "choice" else got, want, atol=1e-5)
 
 
@@ -62,6 +68,7 @@ def their_model(family, ending, folder, activation="gelu", **changes):
     "DistilBert": {"hidden_dim": toys.WIDTH},
     "Electra": berts | {"embedding_size": 8},
     "MPNet": berts,
+    "DebertaV2": berts | DEBERTA,
     "ModernBert": {"intermediate_size": toys.WIDTH, **{f"{role}_token_id": 0 for role in roles}},
   }.get(family, berts | {"type_vocab_size": 1, "layer_norm_eps": 1e-5})
   config = getattr(transformers, f"{family}Config")(**settings | own | changes)
@@ -110,6 +117,7 @@ def test_a_model_of_transformers_goes_in_and_out_unchanged(family, ending, tmp_p
 
 
 LOCAL = {"num_hidden_layers": 4, "local_attention": 10, "max_position_embeddings": 160}
+CONVOLUTION = {"conv_kernel_size": 3, "conv_act": "gelu"}
 BIASED = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
 
 
@@ -119,6 +127,9 @@ BIASED = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_b
     ("ModernBert", "ForMaskedLM", LOCAL | {"global_rope_theta": 50.0, "local_rope_theta": 7.0}),
     ("ModernBert", "ForSequenceClassification", LOCAL | BIASED | {"classifier_pooling": "mean"}),
     ("MPNet", "ForMaskedLM", {"num_hidden_layers": 2, "max_position_embeddings": 160}),
+    ("DebertaV2", "ForMaskedLM", {"num_hidden_layers": 2, "max_relative_positions": 100}),
+    ("DebertaV2", "ForMaskedLM", {"legacy": False, "type_vocab_size": 2}),
+    ("DebertaV2", "ForSequenceClassification", {"num_hidden_layers": 2} | CONVOLUTION),
     ("Electra", "ForSequenceClassification", {"max_position_embeddings": 160}),
     ("DistilBert", "ForSequenceClassification", {"max_position_embeddings": 160}),
   ],
@@ -168,6 +179,42 @@ def test_another_kind_of_modernbert_is_refused(changes, words, tmp_path):
   (tmp_path / "config.json").write_text(json.dumps(config | changes))
   with pytest.raises(plmx.Error, match=words):
     open_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+  "changes, words",
+  [
+    ({"share_att_key": False}, "share_att_key is False"),
+    ({"pos_att_type": "c2p"}, "pos_att_type is"),
+    ({"position_biased_input": True}, "position_biased_input is True"),
+    ({"conv_kernel_size": 3, "conv_act": "tanh"}, "conv_act is 'tanh'"),
+    ({"position_buckets": -1}, "position_buckets is unset"),
+  ],
+)
+def test_another_kind_of_deberta_is_refused(changes, words, tmp_path):
+  export(toys.model(toys.HEADS["none"], encoder="deberta"), "hf", tmp_path)
+  config = json.loads((tmp_path / "config.json").read_text())
+  (tmp_path / "config.json").write_text(json.dumps(config | changes))
+  with pytest.raises(plmx.Error, match=words):
+    open_model(tmp_path)
+
+
+def test_debertas_released_buckets_are_those_of_transformers():
+  torch = support.need("torch")
+  support.need("transformers")
+  from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+
+  want = (make_log_bucket_position(torch.arange(-2000, 2001), 256, 512) + 256).clamp(0, 511)
+  np.testing.assert_array_equal(np.pad(log_buckets(256, 512), 2000 - 512, "edge"), want)
+
+
+def test_debertas_newer_vocabulary_head_is_skipped_where_transformers_skips_it(tmp_path):
+  their_model("DebertaV2", "ForMaskedLM", tmp_path, legacy=False)
+  config = json.loads((tmp_path / "config.json").read_text())
+  del config["legacy"], config["architectures"]
+  (tmp_path / "config.json").write_text(json.dumps(config))
+  model = open_model(tmp_path)
+  assert model.head.kind == "none" and "lm_predictions.lm_head.bias" in model.skipped
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,16 @@ from tests.interop import toys
 
 NEZHA = {"encoder": "nezha", "relative_clip": 4}
 MODERN_BLOCK = {"norm": "pre", "mlp": "gated", "biases": False, "window": 2}
+DEBERTA = {"encoder": "deberta", "distance_buckets": 4, "longest_distance": 9}
 ROBERTA = {"position_offset": 2, "num_token_types": 1, "tokenizer": toys.roberta_like("bpe")}
 
 
 def prompts(layout):
   return {"prompts": {"layout": layout, "length": 2}}
+
+
+def entities(layout):
+  return {"entities": {"layout": layout, "width": 8, "num_heads": 2}}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,11 @@ def prompts(layout):
     ("choice", {"encoder": "mpnet", "head_layout": "electra"}),
     ("sequence", {"encoder": "modernbert", "window": 2} | prompts("deep")),
     ("span", {"encoder": "modernbert", "norm": "post"}),
+    ("sequence", DEBERTA | prompts("deep")),
+    ("tagging", DEBERTA | {"convolution": 3} | prompts("input")),
+    ("sequence", entities("released")),
+    ("choice", NEZHA | entities("paper")),
+    ("masked_lm", {"encoder": "modernbert"} | entities("released") | prompts("input")),
   ],
 )
 def test_a_mix_gives_plmxs_outputs_in_transformers_and_comes_back(head, settings, tmp_path):
@@ -48,12 +58,18 @@ def test_a_mix_gives_plmxs_outputs_in_transformers_and_comes_back(head, settings
   assert not any(info.values()), info
   pad_id = model.tokenizer.special("pad")
   inputs = toys.inputs(pad_id=pad_id, num_types=model.config.num_token_types)
+  if model.config.entities:
+    vectors = np.random.default_rng(0).standard_normal((*inputs["input_ids"].shape, 8), np.float32)
+    inputs |= {"entity_vectors": vectors, "entity_mask": (vectors[..., 0] > 0).astype(np.int64)}
   want = signature.compiled(model)(ModelInputs(**inputs))
   with torch.no_grad():
     got = theirs(**{k: torch.tensor(v[None] if head == "choice" else v) for k, v in inputs.items()})
   assert (names := got.keys() - {"pooler_output"})
   for name in names:
-    np.testing.assert_allclose(got[name].reshape(want[name].shape), want[name], atol=1e-5)
+    found, shown = got[name].reshape(want[name].shape).numpy(), np.asarray(want[name])
+    if model.config.convolution:  # In plmx, padding has padding for neighbours.
+      found, shown = (x[inputs["attention_mask"] > 0] for x in (found, shown))
+    np.testing.assert_allclose(found, shown, atol=1e-5)
 
   theirs.save_pretrained(tmp_path / "again")
   model.tokenizer.save(tmp_path / "again")

@@ -109,12 +109,12 @@ def test_a_run_resumes_keeps_its_table_once_and_exports(folder, tmp_path):
   table = np.loadtxt(folder / "v.txt", usecols=range(1, 9), dtype=np.float32)
   np.testing.assert_array_equal(model.saved.knowledge.vectors.array, table)
   assert len(list(run.rglob("vectors.npy"))) == 1
-  with pytest.raises(plmx.Error, match="has an entity stream"):
-    model.export(tmp_path / "hf", "hf")
+  model.export(tmp_path / "hf", "hf")
   model.export(tmp_path / "orbax", "orbax")
   assert model.export(tmp_path / "onnx", "onnx", max_length=40)["largest_difference"] < 1e-4
   shutil.rmtree(run)
-  assert plmx.load(tmp_path / "orbax").saved.knowledge.rows(["Page_7", "Q3"]).tolist() == [7, 3]
+  for name in ("orbax", "hf"):
+    assert plmx.load(tmp_path / name).saved.knowledge.rows(["Page_7", "Q3"]).tolist() == [7, 3]
 
   fewer = ernie_toys.write_vectors(tmp_path / "fewer.txt", count=9)
   for path, words in {other: "other values", fewer: "another list of entities"}.items():
