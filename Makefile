@@ -4,10 +4,10 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 
-# glibc otherwise maps and unmaps a step's buffers each time, which can take half of a CPU's time.
-demo test manual: export MALLOC_ARENA_MAX = 1
-demo test manual: export MALLOC_MMAP_MAX_ = 0
-demo test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+# What a run sets for itself in `keep_freed_memory`, but early enough for every thread of a test.
+test manual: export MALLOC_ARENA_MAX = 1
+test manual: export MALLOC_MMAP_MAX_ = 0
+test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 
 .PHONY: demo test manual lint docs oracles tpu cuda
 

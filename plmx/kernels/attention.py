@@ -130,10 +130,10 @@ def reference_attention(
 
 
 def _rotate(
-  x: Float[Array, "B Lq H K"], tables: positions.RotationTables, sign: int
-) -> Float[Array, "B Lq H K"]:
+  x: Float[Array, "B H Lq K"], tables: positions.RotationTables, sign: int
+) -> Float[Array, "B H Lq K"]:
   swapped = x @ tables.swap.astype(x.dtype)
-  return (x * tables.cos[:, None] + swapped * (sign * tables.sin[:, None])).astype(x.dtype)
+  return (x * tables.cos + swapped * (sign * tables.sin)).astype(x.dtype)
 
 
 def _all_pairs(
@@ -150,26 +150,27 @@ def _all_pairs(
   """For sinusoids, products and selects only: a rotation up to the clip, and two rows beyond it."""
   dtype, (_, num_queries, _, width), num_keys = query.dtype, query.shape, key.shape[1]
   visible = visible_keys(*segments, window, keys_after)
+  query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))  # Once, for all products.
+  scores = _scores("bhik,bhjk->bhij", query, key)
   if relative is None:
-    weights = masked_softmax(_scores("bihk,bjhk->bhij", query, key) * width**-0.5, visible, dropout)
-    return jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+    weights = masked_softmax(scores * width**-0.5, visible, dropout)
+    return (weights.astype(dtype) @ value).swapaxes(1, 2)
   queries = positions.query_positions(num_queries, num_keys) - keys_after
   tables = positions.rotation_tables(relative, queries, np.arange(num_keys), width)
   key_rows, edges = tables.keys.astype(dtype), tables.edges.astype(dtype)
   distances = _distances(num_queries, num_keys, keys_after)
   sides = [] if relative.clip is None else [distances < -relative.clip, distances > relative.clip]
 
-  term = _scores("bihk,jk->bhij", _rotate(query, tables, 1), key_rows)
+  term = _scores("bhik,jk->bhij", _rotate(query, tables, 1), key_rows)
   for side, edge in zip(sides, edges, strict=False):
-    term = jnp.where(side, _scores("bihk,k->bhi", query, edge)[..., None], term)
-  scores = (_scores("bihk,bjhk->bhij", query, key) + term) * width**-0.5
-  weights = masked_softmax(scores, visible, dropout)
+    term = jnp.where(side, _scores("bhik,k->bhi", query, edge)[..., None], term)
+  weights = masked_softmax((scores + term) * width**-0.5, visible, dropout)
 
-  mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
+  mixed = weights.astype(dtype) @ value
   for side, edge in zip(sides, edges, strict=False):
-    mixed += jnp.einsum("bhi,k->bihk", weights.sum(-1, where=side).astype(dtype), edge)
+    mixed += weights.sum(-1, keepdims=True, where=side).astype(dtype) * edge
     weights = jnp.where(side, 0, weights)
-  return mixed + _rotate(jnp.einsum("bhij,jk->bihk", weights.astype(dtype), key_rows), tables, -1)
+  return (mixed + _rotate(weights.astype(dtype) @ key_rows, tables, -1)).swapaxes(1, 2)
 
 
 def _query_bands(x: Array, axis: int, size: int, before: int) -> Array:

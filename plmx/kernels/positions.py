@@ -99,17 +99,21 @@ class DistanceVectors:
 Relative = Sinusoids | LearnedDistances | DistanceBiases | DistanceVectors | None
 
 
+def rotary_turns(length: int, width: int, base: float) -> Float[np.ndarray, "2 N J"]:
+  """The cosines and sines for `rotated`. XLA would compute them anew for every head and layer."""
+  frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+  angles = np.arange(length, dtype=np.float32)[:, None] * frequencies  # As the authors round them.
+  return np.stack([np.cos(angles), np.sin(angles)])
+
+
 def rotated(
-  x: Float[Array, "B L H K"], position_ids: Int[Array, "B L"], base: float
+  x: Float[Array, "B L H K"], position_ids: Int[Array, "B L"], turns: Float[np.ndarray, "2 N J"]
 ) -> Float[Array, "B L H K"]:
   """Rotary positions (arXiv 2104.09864). Dimension i pairs with i + K/2."""
-  half = x.shape[-1] // 2
-  frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-  angles = position_ids[..., None, None].astype(jnp.float32) * frequencies
-  cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-  return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-    x.dtype
-  )
+  cos, sin = (jnp.asarray(table)[position_ids][:, :, None] for table in turns)
+  first, second = jnp.split(x, 2, -1)
+  turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+  return turned.astype(x.dtype)
 
 
 def sinusoid(positions: Int[np.ndarray, "*N"], width: int) -> Float[np.ndarray, "*N K"]:

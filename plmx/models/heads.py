@@ -17,7 +17,7 @@ from plmx.kernels.mesh import shard_by_row
 from plmx.models import xlnet
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import example_tokens, make_encoder
-from plmx.models.layers import Linear, Logits, Norm, RowKeys, Tokens, gelu
+from plmx.models.layers import Linear, Logits, Norm, RowKeys, Tokens, gelu, multiply
 
 Outputs = dict[str, Float[Array, "B ..."]]  # Float32, under the names that exports give them.
 LABEL_LAYER = "classifier"  # The layer whose outputs are a head's `labels`.
@@ -115,7 +115,7 @@ class VocabularyHead(nn.Module):
     if self.transforms:
       x = _transform(cfg, x)
     bias = self.param("bias", nn.initializers.zeros, (cfg.vocab_size,))
-    return Logits(shard_by_row(x @ token_embeddings.astype(cfg.dtype).T), bias)
+    return Logits(shard_by_row(multiply(x, token_embeddings.astype(cfg.dtype).T)), bias)
 
 
 class HeadTransform(nn.Module):

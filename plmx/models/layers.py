@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from plmx.kernels import mesh
 from plmx.kernels.attention import Biases, add_biases
 from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
-from plmx.kernels.positions import DistanceBiases, LearnedDistances, Relative, rotated
+from plmx.kernels.positions import DistanceBiases, LearnedDistances, Relative, rotary_turns, rotated
 from plmx.models.backends import attention_function, row_kernels
 from plmx.models.config import EncoderConfig
 
@@ -102,6 +102,11 @@ class Logits(Product):
     return self.unbiased.astype(jnp.float32) + self.bias
 
 
+def multiply(x: Float[Array, "... D"], matrix: Float[Array, "D F"]) -> Float[Array, "... F"]:
+  """With the tokens along one axis. With two, a CPU copies the gradient to transpose it."""
+  return (x.reshape(-1, len(matrix)) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
+
+
 class Linear(nn.Module):
   """Float32 weights, multiplied in the config's dtype."""
 
@@ -118,7 +123,7 @@ class Linear(nn.Module):
     bias = jnp.zeros(self.features)
     if self.use_bias:
       bias = self.param("bias", nn.initializers.zeros, (self.features,))
-    return Product(x.astype(cfg.dtype) @ kernel.astype(cfg.dtype), bias)
+    return Product(multiply(x.astype(cfg.dtype), kernel.astype(cfg.dtype)), bias)
 
 
 def linear_in(config: EncoderConfig, features: int, name: str) -> Linear:
@@ -189,7 +194,8 @@ class SelfAttention(nn.Module):
     if cfg.positions.rotary:
       base = cfg.block.rotary_base if self.window is None else cfg.block.window_rotary_base
       *turned, value = add_biases(vectors, biases)
-      vectors, biases = [*(rotated(v, inputs.position_ids, base) for v in turned), value], None
+      turns = rotary_turns(x.shape[1] + cfg.prompt_length, cfg.head_size, base)
+      vectors, biases = [*(rotated(v, inputs.position_ids, turns) for v in turned), value], None
     mixed = self.attend(vectors, biases, self._relative(inputs), inputs, seeds, prefix)
     return linear_out(cfg, "output")(mixed.reshape(x.shape))._replace(residual=x)
 

@@ -45,6 +45,7 @@ def _time_steps(
 
 
 def bench(config: Config, steps: int, profile_folder: Path | None = None) -> dict[str, Any]:
+  hardware.keep_freed_memory()
   trainer = memory.fit(Trainer(*make_task(config)))
   config, (state, frozen) = trainer.config, trainer.init()
   state, _, _ = _time_steps(trainer, state, frozen, range(_WARMUP_STEPS))

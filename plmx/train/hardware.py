@@ -1,7 +1,9 @@
 """What the devices can hold and compute."""
 
 import contextlib
+import ctypes
 import functools
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ _PEAK_TERAFLOPS = {
   "TPU v5": 459,
   "TPU v6 lite": 918,
 }
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 _HOST_SHARE = 0.8  # Of free memory; the rest is for the compiler, batches and checkpoints.
 
 
@@ -38,6 +41,19 @@ def enable_compilation_cache() -> None:
   """Keeps compiled steps on disk, unless the user has told JAX of another place."""
   if not jax.config.values["jax_compilation_cache_dir"]:
     jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("compiled")))
+
+
+def keep_freed_memory() -> None:
+  """On a CPU, glibc would map and unmap a step's buffers each time, which takes a third of it.
+
+  Only the main thread's heap can keep buffers so large. So steps must run on that thread, which JAX
+  decides as it first looks for devices.
+  """
+  jax.config.update("jax_cpu_enable_async_dispatch", False)
+  if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def describe_devices(mesh: jax.sharding.Mesh) -> str:

@@ -25,6 +25,7 @@ from plmx.train.trainer import Evaluation, StepInputs, Trainer
 
 def run(config: Config, workdir: files.PathLike) -> dict[str, Any]:
   """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
+  hardware.keep_freed_memory()
   folder = RunFolder(workdir)
   task, mesh = resume.open_task(config, folder)
   if jax.process_count() > 1:

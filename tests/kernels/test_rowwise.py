@@ -107,15 +107,18 @@ def test_fused_gelu_equals_jaxs(fused, tanh_form):
 def test_the_vocabulary_loss_equals_optaxs_and_keeps_no_float32_logits():
   (products, _, bias, *_), keys, _ = operands(3, 5, 50)
   targets, weights = (keys % 50).astype(np.int32), keys / 2**32
+  targets[0] = (30 * products + bias)[0].argmax(-1)
 
   def plain(products, bias, targets):
     logits = products + bias
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return losses, logits.argmax(-1) == targets
 
   def through(form, products):
     losses, pullback, best = jax.vjp(lambda *x: form(*x, targets), products, bias, has_aux=True)
     return (losses, best, *pullback(weights.astype(np.float32))), jax.tree.leaves(pullback)
 
   assert_same(through(word_losses, 30 * products)[0], through(plain, 30 * products)[0])
+  assert not word_losses(0 * products, 0 * bias, 0 * targets)[1].any()
   kept = through(word_losses, products.astype(jax.numpy.bfloat16))[1]
   assert [x.dtype.itemsize for x in kept if x.shape == products.shape] == [2]

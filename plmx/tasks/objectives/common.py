@@ -37,8 +37,8 @@ def score_words(
 ) -> tuple[Float[Array, "B"], Int[Array, "B"]]:
   """Each row's summed cross-entropy and its right answers. Spare ids are never predicted."""
   bias = jnp.where(jnp.arange(len(logits.bias)) < vocab_size, logits.bias, MASK_VALUE)
-  losses, likeliest = word_losses(logits.unbiased, bias, targets)
-  return losses.sum(1, where=is_target), ((likeliest == targets) & is_target).sum(1)
+  losses, leads = word_losses(logits.unbiased, bias, targets)
+  return losses.sum(1, where=is_target), (leads & is_target).sum(1)
 
 
 class Extension:
