@@ -3,7 +3,7 @@
 python -m plmx.main --config experiments/modernbert_base.py --config.data.path=CORPUS
 
 The variants `long` and `decay` are the second and third phases. Give each the one before as
-init_from. The authors used StableAdamW, and grew the batch at the start; this has AdamW throughout.
+init_from. Our choice: the batch grows by doubling, from an eighth of its size.
 """
 
 from plmx.config import defaults, recipes

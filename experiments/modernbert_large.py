@@ -3,9 +3,9 @@
 python -m plmx.main --config experiments/modernbert_large.py --config.data.path=CORPUS
 
 The variants `long` and `decay` are the second and third phases. Give each the one before as
-init_from. The authors used StableAdamW, and grew the batch at the start; this has AdamW throughout.
-They also lowered the rate to 5e-5 after 900B tokens. Our choice: the later phases keep that rate,
-and the batch sizes and the weight decay are the base model's.
+init_from. Our choice: the batch grows by doubling, from an eighth of its size.
+The authors lowered the rate to 5e-5 after 900B tokens. Our choice: the later phases keep that
+rate, and the batch sizes and the weight decay are the base model's.
 """
 
 from plmx.config import defaults, recipes

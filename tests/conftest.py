@@ -14,6 +14,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"  # Google's log-in library, and gcsfs, ask a metadata server.
 os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(
+  WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
+)
 # Tests spend their time compiling, which these make several times quicker. XLA aborts on a flag
 # that it no longer has, hence the version.
 _QUICK = (

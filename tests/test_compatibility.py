@@ -26,11 +26,12 @@ from tests.tour import code_blocks
 
 ARGUMENTS = {
   plmx.get_config: "experiment",
-  plmx.run: "config workdir",
-  plmx.load: "model dtype attention",
+  plmx.run: "config workdir callbacks",
+  plmx.load: "model dtype attention attention_module mlp_module norm_module",
   Model.tokenize: "self texts",
   Model.decode: "self ids",
-  Model.hidden_states: "self input_ids attention_mask token_type_ids",
+  Model.hidden_states: "self input_ids attention_mask token_type_ids layers",
+  Model.attention_maps: "self text",
   Model.fill_mask: "self text top_k",
   Model.embed: "self texts pooling normalize",
   Model.predict: "self records",

@@ -35,9 +35,11 @@ def test_quickstart_ends_with_curves_guesses_and_an_export(execute, tmp_path):
   assert (tmp_path / "exported/model.safetensors").exists()
 
 
-def test_research_trains_its_own_attention_and_loss(execute, tmp_path):
+def test_research_trains_its_own_block_optimizer_and_loss(execute, tmp_path):
   execute("research", 3)
   ours, plain = (support.history(tmp_path / "runs" / name) for name in ("ours", "plain"))
   assert ours[0]["loss"] == pytest.approx(ours[0]["mlm_loss"] + ours[0]["z_loss"])
   assert ours[0]["z_loss"] > 0 and ours[-1]["mlm_loss"] < ours[0]["mlm_loss"]
-  assert ours[0]["mlm_loss"] != plain[0]["mlm_loss"]  # The same weights and rows, but for the bias.
+  assert ours[0]["mlm_loss"] != plain[0]["mlm_loss"]
+  record = (tmp_path / "runs/ours/config.json").read_text()
+  assert all(name in record for name in ("biased_attention", "SwiGLU", "RMSNorm", ":lion"))

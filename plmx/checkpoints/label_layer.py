@@ -69,6 +69,18 @@ def inherit(layer: Params, old: Head, new: Head) -> Params:
   return {"kernel": kernel, "bias": np.zeros_like(bias) if new.options.get("unbiased") else bias}
 
 
+def with_labels_of(model: SavedModel, new: Head) -> SavedModel | None:
+  """With its outputs in the order of `new`'s labels. None unless it has just those."""
+  old = model.head
+  if old.kind == new.kind and not new.labels:
+    return model
+  found = _outputs(old, new)
+  if found is None or None in found or len(found) != len(old.labels):
+    return None
+  layer = {name: x[..., found] for name, x in model.params[LABEL_LAYER].items()}
+  return model.with_params(model.params | {LABEL_LAYER: layer})
+
+
 def _rescaled(layer: Params, old: Head, new: Head) -> Params:
   """The layer with which `new` gives the scores that `old` gives with this one."""
   (old_mean, old_deviation), (mean, deviation) = scale_of(old), scale_of(new)

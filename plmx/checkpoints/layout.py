@@ -5,6 +5,7 @@ result.json          the last evaluation
 model.json           the encoder, its head and its pooling
 checkpoints/STEP/    params/, training/ and checksums.json
 best/STEP/           params/, scores.json and checksums.json. If a run has it, this is its model
+finished/STEP/       checkpoints of a shorter run, which a longer one has left behind
 frozen/              the parameters that never change
 """
 
@@ -23,7 +24,9 @@ DESCRIPTION = "model.json"
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
 BEST = "best"
+FINISHED = "finished"
 FROZEN = "frozen"
+TRACKERS = "trackers.json"  # The run's id in each.
 LOCK = ".lock"
 OWNER = ".owner"  # A token of the run that may write.
 UNSAVED = ".unsaved"  # Present until the first checkpoint is complete.
@@ -59,7 +62,7 @@ def is_complete(checkpoint: files.PathLike) -> bool:
 
 def root_of(path: Path) -> Path:
   """The run folder of a checkpoint. Any other folder is its own root."""
-  if path.name.isdigit() and path.resolve().parent.name in (CHECKPOINTS, BEST):
+  if path.name.isdigit() and path.resolve().parent.name in (CHECKPOINTS, BEST, FINISHED):
     return path.resolve().parents[1]
   return path
 
@@ -90,7 +93,7 @@ def model_files(objects: list[str]) -> list[str]:
   """Of a run in a bucket, what its model needs: not the optimizer or older weights."""
   if CONFIG not in objects:
     return objects
-  unneeded = (f"{BEST}/", f"{CHECKPOINTS}/", f"{TENSORBOARD}/", ".")
+  unneeded = (f"{BEST}/", f"{CHECKPOINTS}/", f"{FINISHED}/", f"{TENSORBOARD}/", ".")
   needed = [name for name in objects if not name.startswith(unneeded)]
   for folder in (BEST, CHECKPOINTS):
     if steps := _steps_among(name.removeprefix(f"{folder}/") for name in objects):

@@ -16,7 +16,7 @@ from etils import epath
 
 from plmx import files, hosts, log, storage
 from plmx.checkpoints import Tree, checksums, layout, store
-from plmx.checkpoints.layout import BEST, CHECKPOINTS, FROZEN, PARAMS, TRAINING
+from plmx.checkpoints.layout import BEST, CHECKPOINTS, FINISHED, FROZEN, PARAMS, TRAINING
 from plmx.errors import Error, suggestion
 
 State = Any  # A named tuple with `params`.
@@ -58,7 +58,7 @@ class RunFolder:
     objects = {
       name: digest
       for name, digest in storage.listing(self.name).items()
-      if not name.startswith((f"{CHECKPOINTS}/", f"{BEST}/", f"{FROZEN}/", "."))
+      if not name.startswith((f"{CHECKPOINTS}/", f"{BEST}/", f"{FINISHED}/", f"{FROZEN}/", "."))
     }
     storage.mirror(self.name, objects, self.local)
     self._sent = set(files.stamps(self._small_files()))
@@ -180,13 +180,33 @@ class Checkpoints:
       )
     return 0
 
-  def save(self, step: int, state: State, frozen: Tree, keep_last: int, keep_every: int) -> None:
+  def finish_after(self, step: int) -> None:
+    """Moves all later weights to `finished/`, the best ones too, and the result beside them."""
+    finished = self._root / FINISHED
+    for held in (self._store, store.CheckpointStore(self._root / BEST)):
+      for later in (each for each in held.steps() if each > step):
+        held.move(later, finished)
+    if result := storage.read(self._root / layout.RESULT):
+      with storage.accessing(self._root):
+        (finished / f"result-{json.loads(result)['step']}.json").write_bytes(result)
+
+  def save(
+    self,
+    step: int,
+    state: State,
+    frozen: Tree,
+    keep_last: int,
+    keep_every: int,
+    keep_step: int | None = None,
+  ) -> None:
     """Returns once `state` is copied off the devices; the files are written in the background."""
     _require_finite(step, state.params)
     self.close()
     if jax.tree.leaves(frozen) and not hosts.on_leader(lambda: layout.is_complete(self._frozen)):
       store.save_tree(self._frozen, {PARAMS: frozen})
-    self._store.save(step, _items(state), keep_last=keep_last, keep_every=keep_every)
+    self._store.save(
+      step, _items(state), keep_last=keep_last, keep_every=keep_every, keep_step=keep_step
+    )
 
   def restore(self, step: int, state_shapes: State, frozen: Tree) -> tuple[State, Tree]:
     if jax.tree.leaves(frozen):

@@ -19,11 +19,12 @@ from plmx.data.knowledge.store import Knowledge, load_knowledge
 from plmx.data.tokenizers import Tokenizer
 from plmx.data.tokenizers.loading import load_tokenizer
 from plmx.errors import Error
-from plmx.models.config import PARTS, BlockConfig, EncoderConfig
+from plmx.models.config import OWN_CODE, PARTS, BlockConfig, EncoderConfig
 from plmx.models.heads import Head, HeadedModel, module_for
 from plmx.models.pooling import Pooling
 
 FORMAT, FORMAT_VERSION = "model", 2
+TEACHER = "teacher"  # Among a run's frozen weights. It is no part of the run's model.
 
 Params = dict[str, Any]  # Nested dictionaries of NumPy arrays, named as the Flax modules name them.
 
@@ -38,8 +39,8 @@ _TRAINING_ONLY = (
 
 
 def without_execution(settings: Mapping[str, Any]) -> dict[str, Any]:
-  """Leaves out how a model is computed: its number type, and what a resumed run may change."""
-  changeable = {key for key, setting in all_settings().items() if setting.may_change}
+  """Leaves out its number type, what a resumed run may change, and any code that it names."""
+  changeable = {key for key, each in all_settings().items() if each.may_change or each.is_code}
   return {
     name: value
     for name, value in settings.items()
@@ -59,7 +60,9 @@ class SavedModel:
   hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
   run_record: Mapping[str, Any] | None = None  # The config.json of its run, if it is one.
   knowledge: Knowledge | None = None
-  custom_attention: str | None = None  # The name of the user's function that it was trained with.
+  # The names of the user's code that it was trained with, by setting. `settings` has the code
+  # itself only once the user has given it again.
+  own_code: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
   @functools.cached_property
   def params(self) -> Params:
@@ -83,7 +86,7 @@ class SavedModel:
   @property
   def stored_settings(self) -> dict[str, Any]:
     """As JSON values, without this process's choices of arithmetic."""
-    return {**self.settings, "dtype": "float32", "attention": self.custom_attention or "auto"}
+    return {**self.settings, "dtype": "float32", "attention": "auto", **self.own_code}
 
   @property
   def num_token_types(self) -> int:
@@ -180,10 +183,10 @@ def read(path: Path) -> SavedModel:
     )
   settings, head, pooling = parse(files.read_json(root / DESCRIPTION), root / DESCRIPTION)
   place = layout.newest_params(path)
-  attention = settings.get("attention")
 
   def read_params() -> Params:
     frozen = restore(root / FROZEN)[PARAMS] if (root / FROZEN).is_dir() else {}
+    frozen.pop(TEACHER, None)
     return unflatten_dict(flatten_dict(frozen) | flatten_dict(restore(place)))
 
   return SavedModel(
@@ -196,5 +199,5 @@ def read(path: Path) -> SavedModel:
     read_params=read_params,
     hides_spare_rows=place.parent != root,  # An export has none that a run hid.
     run_record=layout.record_in(root),
-    custom_attention=attention if plugins.is_custom(attention) else None,
+    own_code={name: settings[name] for name in OWN_CODE if plugins.is_custom(settings.get(name))},
   )

@@ -9,10 +9,12 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint import checkpoint_managers as managers
 
 from plmx import hosts, storage
 from plmx.checkpoints import Tree, checksums, layout
@@ -134,6 +136,14 @@ class CheckpointStore:
     with storage.accessing(self._folder):
       return self.path(step).rename(self._folder / f"damaged-{step}-{uuid.uuid4().hex[:6]}")
 
+  def move(self, step: int, folder: epath.Path) -> None:
+    """Under its number, unless that is taken."""
+    taken = layout.is_complete(folder / str(step))
+    with storage.accessing(self._folder):
+      folder.mkdir(exist_ok=True)
+      (folder / ".folder").write_text("")  # In a bucket, only an object makes one exist.
+      self.path(step).rename(folder / (f"{step}-{uuid.uuid4().hex[:6]}" if taken else str(step)))
+
   def save(
     self,
     step: int,
@@ -141,6 +151,7 @@ class CheckpointStore:
     *,
     keep_last: int,
     keep_every: int = 0,
+    keep_step: int | None = None,
     texts: Mapping[str, str] | None = None,
   ) -> None:
     """Returns once the `trees` are off the devices. Each becomes a folder, and each text a file.
@@ -148,9 +159,11 @@ class CheckpointStore:
     Every process must call this. A manager reads its folder only once, so each save has its own.
     """
     self.wait()
+    kept: list[Any] = [managers.LatestN(keep_last), managers.CustomSteps([keep_step or -1])]
+    if keep_every:
+      kept.append(managers.EveryNSteps(keep_every))
     options = ocp.CheckpointManagerOptions(
-      max_to_keep=keep_last,
-      keep_period=keep_every or None,
+      preservation_policy=managers.AnyPreservationPolicy(kept),
       step_name_format=_CompleteSteps(),
       lightweight_initialize=True,  # It would read the older checkpoints, which may be damaged.
       async_options=_async_options(self.path(step), texts or {}),

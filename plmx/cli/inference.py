@@ -10,6 +10,7 @@ from plmx.cli import common
 from plmx.config.flags import boolean, positive
 from plmx.config.keys.finetuning import FORMATS
 from plmx.config.keys.promcse import POOLINGS
+from plmx.config.keys.text import OWN_MODULES
 
 # Settings that a model saves, and that a flag named after the last word may change.
 _SAVED_SETTINGS = {
@@ -22,17 +23,20 @@ _SAVED_SETTINGS = {
   "task.max_answer_tokens": int,
   "task.answer_rules": str,
 }
+_OWN_CODE = ("attention", *(key.removeprefix("model.") for key in OWN_MODULES))
 
 
 def _add_model_flags(parser: ArgumentParser) -> None:
   parser.add_argument(
     "model", metavar="MODEL", help="a run folder, an export, or a Hugging Face folder or id"
   )
-  parser.add_argument(
-    "--attention",
-    metavar="MODULE:NAME",
-    help="for a model that was trained with your own attention function, that function",
-  )
+  own = parser.add_argument_group("for a model that was trained with code of your own")
+  for name in _OWN_CODE:
+    own.add_argument(f"--{name}", metavar="MODULE:NAME", help=f"what model.{name} was")
+
+
+def _own_code(arguments: Namespace) -> dict[str, Any]:
+  return {name: getattr(arguments, name) for name in _OWN_CODE}
 
 
 def _add_file_flags(parser: ArgumentParser) -> None:
@@ -77,7 +81,7 @@ def run_predict(arguments: Namespace) -> Any:
   from plmx.inference.model import load
   from plmx.inference.predict import Predictor
 
-  model = load(arguments.model, attention=arguments.attention)
+  model = load(arguments.model, **_own_code(arguments))
   predictor = Predictor(model, arguments.task, _changed_settings(arguments))
   return predictor.predict_file(arguments.data, _file_options(arguments))
 
@@ -97,7 +101,7 @@ def run_evaluate(arguments: Namespace) -> Any:
 
   request = evaluate.Request(
     source=arguments.model,
-    load=functools.cache(lambda: load(arguments.model, attention=arguments.attention)),
+    load=functools.cache(lambda: load(arguments.model, **_own_code(arguments))),
     data=arguments.data,
     options=_file_options(arguments),
     changes=_changed_settings(arguments),
@@ -136,7 +140,7 @@ def run_embed(arguments: Namespace) -> Any:
   from plmx.inference.embed_file import embed_file
 
   data, output = arguments.data, Path(arguments.output)
-  how = arguments.pooling, arguments.normalize, arguments.attention, arguments.prompt_name
+  how = arguments.pooling, arguments.normalize, _own_code(arguments), arguments.prompt_name
   return embed_file(arguments.model, data, output, *how, _file_options(arguments))
 
 
@@ -167,5 +171,5 @@ def run_export(arguments: Namespace) -> Any:
 
   if arguments.format == "vectors":
     return export_vectors(arguments.model, arguments.output)
-  model = log_loaded(open_to_run(arguments.model, attention=arguments.attention))
+  model = log_loaded(open_to_run(arguments.model, **_own_code(arguments)))
   return export(model, arguments.format, arguments.output, arguments.max_length)

@@ -55,6 +55,7 @@ def pretraining(encoder: str, size: str) -> Config:
   if size not in SIZES:
     raise Error(f"There is no model size {size!r}. {suggestion(size, SIZES)}")
   methods = keys.pretraining.LINKBERT | keys.pretraining.XLNET | ernie.PRETRAINING
+  methods |= keys.pretraining.RAMPS | keys.pretraining.ELECTRA | text.TEACHER
   config = from_settings(TEXT | keys.pretraining.SETTINGS | methods)
   config.optimizer.learning_rate = trainer.DEFAULT_RATE
   config.model.encoder = encoder
@@ -84,7 +85,7 @@ def contrastive() -> Config:
 
 def finetuning(kind: Any) -> Config:
   """Three epochs on the encoder that `init_from` brings. With none, it is a new tiny BERT."""
-  config = from_settings(TEXT | keys.finetuning.SETTINGS)
+  config = from_settings(TEXT | keys.finetuning.SETTINGS | text.TEACHER)
   config.task.kind = kind
   config.model.encoder = "auto"
   config.model.update(SIZES["tiny"])

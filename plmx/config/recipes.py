@@ -66,20 +66,25 @@ def modernbert(size: str) -> defaults.Config:
   config = defaults.pretraining(encoder="modernbert", size=size)
   config.model.update(max_positions=8192, norm_epsilon=1e-5, attention_dropout=0.0)
   config.data.update(pairs="none", mask_rate=0.3, pack=True)
-  config.optimizer.beta2 = 0.98
+  config.optimizer.update(name="stable_adamw", beta2=0.98)
   return config
 
 
 def modernbert_phase(
   size: str, phase: str, first_rate: float, later_rate: float, warmup_tokens: float
 ) -> defaults.Config:
-  """`pretrain`, `long` or `decay`. Only the first warms up."""
+  """`pretrain`, `long` or `decay`. Only the first warms up, and grows its batch."""
   tokens, seq_len, batch_size = pick(phase, _MODERNBERT_PHASES)
   is_first = phase == "pretrain"
   config, rate = modernbert(size), first_rate if is_first else later_rate
   config.model.rotary_base = 10_000.0 if is_first else 160_000.0
   config.data.seq_len, config.batch_size = seq_len, batch_size
   config.steps = round(tokens / (seq_len * batch_size))
+  if is_first:
+    # An eighth, a quarter and a half of the rows, for equally many steps, read 50B tokens.
+    growth_steps = round(50e9 / (seq_len * batch_size * 7 / 24))
+    config.data.update(first_batch_size=batch_size // 8, growth_steps=growth_steps)
+    config.steps += round(growth_steps * 17 / 24)
   config.optimizer.learning_rate = rate
   config.optimizer.weight_decay = 1e-5 / rate  # plmx multiplies it by the rate; the authors do not.
   config.optimizer.schedule = "sqrt" if phase == "decay" else "constant"

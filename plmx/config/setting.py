@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from plmx import plugins
+
 
 class Rule(NamedTuple):
   holds: Callable[[Any], bool]
@@ -13,6 +15,11 @@ class Rule(NamedTuple):
 
 def one_of(*values: str) -> Rule:
   return Rule(lambda value: value in values, f"one of {', '.join(values)}")
+
+
+def own_or_one_of(*values: str) -> Rule:
+  words = f"one of {', '.join(values)}, or your own"
+  return Rule(lambda value: plugins.is_custom(value) or value in values, words)
 
 
 def at_least(bound: int) -> Rule:

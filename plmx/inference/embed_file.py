@@ -53,7 +53,7 @@ def embed_file(
   output: Path,
   pooling: str | None,
   normalize: bool | None = None,
-  attention: Any = None,
+  own_code: dict[str, Any] | None = None,
   prompt_name: str | None = None,
   options: Options | None = None,
 ) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def embed_file(
     array = stack.enter_context(open(stack.enter_context(files.new_file(output)), "wb"))
     if has_ids:
       ids = stack.enter_context(open(stack.enter_context(files.new_file(ids_path)), "wb"))
-    model = load(source, attention=attention)
+    model = load(source, **own_code or {})
     chosen = model.pooling(pooling, normalize)
     prompt = chosen.prompt(prompt_name)
     shape = (total, chosen.width(model.config.hidden_size))

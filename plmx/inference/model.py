@@ -17,8 +17,9 @@ from plmx.inference.predict import Predictor
 from plmx.interop.export import export
 from plmx.interop.signature import ModelInputs, encoder_inputs, matmul_precision
 from plmx.interop.sources import log_loaded, open_to_run
+from plmx.models.config import OWN_CODE
 from plmx.models.heads import HeadedModel
-from plmx.models.layers import Tokens
+from plmx.models.layers import INSIDE, MAPS, Tokens
 from plmx.models.pooling import Pooling, pool
 from plmx.tasks.embedding_inputs import layout_after
 from plmx.train import hardware
@@ -62,6 +63,16 @@ def _as_indices(name: str, values: Any, count: int) -> Int[np.ndarray, "..."]:
   return array.astype(np.int32)
 
 
+def _as_layers(layers: Any, count: int) -> Int[np.ndarray, "*N"]:
+  known = range(-count - 1, count + 1)
+  chosen = np.asarray(list(layers) if isinstance(layers, Iterable) else layers)
+  if isinstance(layers, str) and layers == "all":
+    return np.arange(count + 1)
+  if chosen.dtype.kind != "i" or not np.isin(chosen, known).all():
+    raise Error(f"layers is {layers!r}. Give `all`, or one or more numbers from 0 to {count}.")
+  return chosen
+
+
 def _check_length(what: str, length: int, longest: int | None) -> None:
   if longest is not None and length > longest:
     raise Error(
@@ -70,8 +81,13 @@ def _check_length(what: str, length: int, longest: int | None) -> None:
     )
 
 
-def _last_states(module: HeadedModel, tokens: Tokens, _: Array) -> Float[Array, "B L D"]:
-  return module.states(tokens)[-1].astype("float32")
+@functools.cache
+def _states_of(layers: tuple[int, ...]) -> Method:
+  def method(module: HeadedModel, tokens: Tokens, _: Array) -> list[Float[Array, "B L D"]]:
+    states = module.states(tokens)
+    return [states[layer].astype("float32") for layer in layers]
+
+  return method
 
 
 def _mask_logits(module: Any, tokens: Tokens, _: Array, positions: Array) -> Array:
@@ -96,6 +112,7 @@ class Model:
     self.tokenizer = saved.tokenizer
     self.params = jax.device_put(saved.params)
     self._apply = jax.jit(self._traced, static_argnums=0)
+    self._maps = jax.jit(self._traced_maps)
 
   def __repr__(self) -> str:
     cfg = self.config
@@ -131,10 +148,18 @@ class Model:
     return self.tokenizer.backend.decode(ids.tolist(), skip_special_tokens=False)
 
   def hidden_states(
-    self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
-  ) -> Float[np.ndarray, "B L D"]:
-    """The last layer's output. Without a mask every token is real; without types all are 0."""
+    self,
+    input_ids: Any,
+    attention_mask: Any = None,
+    token_type_ids: Any = None,
+    layers: int | Iterable[int] | str = -1,
+  ) -> Float[np.ndarray, "*N B L D"]:
+    """A layer's output, where 0 is the embeddings. Several `layers`, or `all`, are stacked.
+
+    Without a mask every token is real; without types all are 0.
+    """
     cfg = self.config
+    chosen = _as_layers(layers, cfg.num_layers)
     ids = _as_indices("input_ids", input_ids, cfg.vocab_size)
     if ids.ndim != 2 or not ids.size:
       raise Error(f"input_ids has the shape {ids.shape}, but needs [rows, tokens]. Write [ids].")
@@ -148,8 +173,30 @@ class Model:
 
     mask = beside_ids("attention_mask", attention_mask, 2, 1)
     type_ids = beside_ids("token_type_ids", token_type_ids, self.saved.num_token_types, 0)
-    states = self.run(list(map(Row, ids, type_ids, mask)), _last_states)
-    return np.stack(states)[:, : ids.shape[1]]
+    by_row = self.run(list(map(Row, ids, type_ids, mask)), _states_of(tuple(chosen.flat)))
+    states = np.stack(by_row, 1)[:, :, : ids.shape[1]]
+    return states.reshape(*chosen.shape, *states.shape[1:])
+
+  def attention_maps(self, text: str) -> dict[str, Any]:
+    """The text's `tokens`, and `weights` as [layers, heads, queries, keys].
+
+    Prompts come first among the keys, and those at the input among the queries too.
+    """
+    if self.saved.own_code.keys() & {"attention", "attention_module"}:
+      raise Error(
+        f"{self.saved.source} has an attention of your own, whose weights plmx cannot see."
+      )
+    row = self.tokenizer.backend.encode(_as_texts([text])[0])
+    _check_length("The text", len(row.ids), self.config.max_length)
+    inputs = padded([Row(row.ids, row.type_ids)], (1, len(row.ids)), self.tokenizer.special("pad"))
+    return {"tokens": row.tokens, "weights": np.stack(self._maps(self.params, inputs))[:, 0]}
+
+  def _traced_maps(self, params: Any, inputs: ModelInputs) -> list[Array]:
+    tokens, _ = encoder_inputs(inputs, self.config, self.tokenizer)
+    with matmul_precision(self.config):
+      _, inside = self.module.apply({"params": params}, tokens, method="states", mutable=INSIDE)
+    by_layer = inside[INSIDE]["encoder"]
+    return [by_layer[f"layer_{n}"]["attention"][MAPS][0] for n in range(self.config.num_layers)]
 
   def fill_mask(self, text: str, top_k: int = 5) -> list[Any]:
     """The likeliest tokens for `[MASK]`, each with `token`, `id` and `score`, its probability.
@@ -263,10 +310,19 @@ def warn_of_cuts(cut: int, total: int, pooling: Pooling) -> None:
     )
 
 
-def load(model: files.PathLike, *, dtype: str = "float32", attention: Any = None) -> Model:
+def load(
+  model: files.PathLike,
+  *,
+  dtype: str = "float32",
+  attention: Any = None,
+  attention_module: Any = None,
+  mlp_module: Any = None,
+  norm_module: Any = None,
+) -> Model:
   """From a run folder, one of its checkpoints, an export, or a Hugging Face folder or id.
 
-  A model that was trained with your own `attention` function needs it again here.
+  A model that was trained with your own `attention` function or modules needs them again here.
   """
   hardware.enable_compilation_cache()
-  return Model(log_loaded(open_to_run(model, dtype, attention)))
+  own = dict(zip(OWN_CODE, (attention, attention_module, mlp_module, norm_module), strict=True))
+  return Model(log_loaded(open_to_run(model, dtype, **own)))

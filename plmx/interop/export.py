@@ -56,7 +56,8 @@ def _write_orbax(model: SavedModel, folder: Path, max_length: int) -> str:
 
 
 def _reload_with_plmx(model: SavedModel, folder: Path) -> Computed:
-  return signature.compiled(open_to_run(folder, attention=model.config.attention))
+  own = {name: model.settings[name] for name in model.own_code}
+  return signature.compiled(open_to_run(folder, **own))
 
 
 def _write_onnx(model: SavedModel, folder: Path, max_length: int) -> str:
@@ -103,7 +104,7 @@ def _model_card(model: SavedModel, use: str) -> str:
     "Longest input": cfg.max_length and f"{cfg.max_length} tokens",
     "Entities": model.knowledge and f"{len(model.knowledge.vectors.array):,}, in entities/",
     "Prompts": cfg.prompts and f"{cfg.prompts.length}, {cfg.prompts.layout}",
-    "Attention": model.custom_attention,
+    "Code of its own": ", ".join(model.own_code.values()),
     "Head": head.kind,
     "Task": head.task,
     "Labels": ", ".join(head.labels),
@@ -173,7 +174,7 @@ def export(
   length = max_length or model.config.working_length
   if not 0 < length <= (limit or length):
     raise Error(f"max_length is {length}, but {model.source} takes 1 to {limit} tokens.")
-  attention = model.config.attention if model.custom_attention else "auto"
+  attention = model.config.attention if "attention" in model.own_code else "auto"
   model = in_own_units(_without_spare_rows(model.changed(dtype="float32", attention=attention)))
   with files.new_folder(output) as folder:
     model.tokenizer.save(folder)

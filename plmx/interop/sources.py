@@ -37,21 +37,21 @@ def open_model(source: files.PathLike) -> SavedModel:
   return model
 
 
-def open_to_run(
-  source: files.PathLike, dtype: str = "float32", attention: Any = None
-) -> SavedModel:
-  """With its weights read and checked, and with its caller's choice of arithmetic."""
+def open_to_run(source: files.PathLike, dtype: str = "float32", **given: Any) -> SavedModel:
+  """With its weights read and checked, its caller's choice of arithmetic, and any `OWN_CODE`."""
   if dtype not in _DTYPES:
     raise Error(f"dtype is {dtype!r}, but it must be one of {', '.join(_DTYPES)}.")
   model = open_model(source)
-  if model.custom_attention and not plugins.is_custom(attention):
+  given = {name: value for name, value in given.items() if value is not None}
+  own = {name: to_plain(value) for name, value in given.items() if plugins.is_custom(value)}
+  for name in model.own_code.keys() - own.keys():
     raise Error(
-      f"{source} was trained with the attention function {model.custom_attention}, and plmx runs "
-      "no code that a file names. Pass it, as attention=... in Python or as --attention."
+      f"{source} was trained with {model.own_code[name]}, and plmx runs no code that a file names. "
+      f"Pass it, as {name}=... in Python or as --{name}."
     )
-  if plugins.is_custom(attention):
-    model = dataclasses.replace(model, custom_attention=to_plain(attention))
-  model = model.changed(dtype=dtype, attention=attention or "auto")
+  model = dataclasses.replace(model, own_code=own).changed(
+    dtype=dtype, **{"attention": "auto"} | given
+  )
   attention_function(model.config)
   stored = flatten_dict(model.params, sep="/")
   for name, wanted in flatten_dict(param_shapes(model.module), sep="/").items():

@@ -99,6 +99,29 @@ def _pair_vectors(
   return jnp.asarray(for_keys)[rows], jnp.asarray(for_values)[rows]
 
 
+def attention_weights(
+  query: Float[Array, "B Lq H K"],
+  key: Float[Array, "B Lk H K"],
+  query_segments: Int[Array, "B Lq"],
+  key_segments: Int[Array, "B Lk"],
+  relative: Relative = None,
+  dropout: AttentionDropout | None = None,
+  *,
+  window: int | None = None,
+) -> Float[Array, "B H Lq Lk"]:
+  """As in the papers: p_i = softmax(q_i . (k_j + a_ij) / √K)."""
+  width, scores = query.shape[-1], _scores("bihk,bjhk->bhij", query, key)
+  if isinstance(relative, Sinusoids | LearnedDistances):
+    for_keys, _ = _pair_vectors(relative, query.shape[1], key.shape[1], width)
+    scores += _scores("bihk,ijk->bhij", query, for_keys.astype(query.dtype))
+  if isinstance(relative, DistanceVectors):
+    scores += relative.scores(query, key)
+  scores *= width**-0.5
+  if isinstance(relative, DistanceBiases):
+    scores += relative.scores(_distances(query.shape[1], key.shape[1]))
+  return masked_softmax(scores, visible_keys(query_segments, key_segments, window), dropout)
+
+
 def reference_attention(
   query: Float[Array, "B Lq H K"],
   key: Float[Array, "B Lk H K"],
@@ -110,22 +133,13 @@ def reference_attention(
   *,
   window: int | None = None,
 ) -> Float[Array, "B Lq H K"]:
-  """As in the papers: z_i = sum_j p_ij (v_j + a_ij), p_i = softmax(q_i . (k_j + a_ij) / √K)."""
-  dtype, width = query.dtype, query.shape[-1]
-  scores = _scores("bihk,bjhk->bhij", query, key)
-  has_vectors = isinstance(relative, Sinusoids | LearnedDistances)
+  """As in the papers: z_i = sum_j p_ij (v_j + a_ij)."""
+  segments, dtype = (query_segments, key_segments), query.dtype
+  weights = attention_weights(query, key, *segments, relative, dropout, window=window).astype(dtype)
+  mixed = jnp.einsum("bhij,bjhk->bihk", weights, value)
   if isinstance(relative, Sinusoids | LearnedDistances):
-    for_keys, for_values = _pair_vectors(relative, query.shape[1], key.shape[1], width)
-    scores += _scores("bihk,ijk->bhij", query, for_keys.astype(dtype))
-  if isinstance(relative, DistanceVectors):
-    scores += relative.scores(query, key)
-  scores *= width**-0.5
-  if isinstance(relative, DistanceBiases):
-    scores += relative.scores(_distances(query.shape[1], key.shape[1]))
-  weights = masked_softmax(scores, visible_keys(query_segments, key_segments, window), dropout)
-  mixed = jnp.einsum("bhij,bjhk->bihk", weights.astype(dtype), value)
-  if has_vectors:
-    mixed += jnp.einsum("bhij,ijk->bihk", weights.astype(dtype), for_values.astype(dtype))
+    _, for_values = _pair_vectors(relative, query.shape[1], key.shape[1], query.shape[-1])
+    mixed += jnp.einsum("bhij,ijk->bihk", weights, for_values.astype(dtype))
   return mixed
 
 

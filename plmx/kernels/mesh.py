@@ -24,7 +24,11 @@ def _open_axes() -> dict[str, int]:
 
 def is_sharded() -> bool:
   """Whether the code being traced runs on several devices at once."""
-  return math.prod(_open_axes().values()) > 1
+  return num_devices() > 1
+
+
+def num_devices() -> int:
+  return math.prod(_open_axes().values())
 
 
 def row_shards() -> int:
@@ -83,6 +87,12 @@ def summed_over_replicas(function: Callable[[Any, Any], tuple[Any, Any]]) -> Cal
 def shard_by_row(x: Shaped[Array, "B ..."]) -> Shaped[Array, "B ..."]:
   """Pins an activation to its rows' devices, so that FSDP moves weights and not activations."""
   return jax.lax.with_sharding_constraint(x, _spec("B")) if is_sharded() else x
+
+
+def shard_over_all(x: Shaped[Array, "N ..."]) -> Shaped[Array, "N ..."]:
+  """Gives each device some whole entries."""
+  spec = PartitionSpec(tuple(_open_axes()))
+  return jax.lax.with_sharding_constraint(x, spec) if is_sharded() else x
 
 
 def platform() -> str:

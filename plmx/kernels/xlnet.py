@@ -73,12 +73,12 @@ _scores = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 def reference_two_stream(
   query: Float[Array, "B Q H K"],
   key: Float[Array, "B N H K"],
-  value: Float[Array, "B N H K"],
+  value: Float[Array, "B N H W"],
   targets: Int[Array, "B P"],
   mask: MaskInputs,
   relative: Relative,
   dropout: AttentionDropout | None = None,
-) -> Float[Array, "B Q H K"]:
+) -> Float[Array, "B Q H W"]:
   """As in the paper: e_ij = ((q + u) . k_j + (q + v) . r_(i-j) + (q + b) . s_ij) / √K."""
   rows, num_queries, _, width = query.shape
   length, num_keys = num_queries - targets.shape[1], key.shape[1]

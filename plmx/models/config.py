@@ -13,6 +13,8 @@ from plmx.kernels.positions import Sinusoids
 from plmx.kernels.tiling import DEFAULT
 
 _USUAL_LENGTH = 512
+# The settings that may hold a user's code.
+OWN_CODE = ("attention", "attention_module", "mlp_module", "norm_module")
 
 
 @functools.cache
@@ -44,6 +46,9 @@ class BlockConfig(NamedTuple):
   window_rotary_base: float = 10_000.0
   head_layout: str = "bert"
   embedding_size: int = 0
+  attention_module: Any = None
+  mlp_module: Any = None
+  norm_module: Any = None
 
 
 class Architecture(NamedTuple):
@@ -156,6 +161,9 @@ class EncoderConfig:
   window_rotary_base: float | None = None
   head_layout: str | None = None
   embedding_size: int | None = None
+  attention_module: Any = None
+  mlp_module: Any = None
+  norm_module: Any = None
   entities: EntityConfig | None = None
   prompts: PromptConfig | None = None
 
@@ -209,6 +217,12 @@ class EncoderConfig:
           f"model.encoder={self.encoder} has no place for {name}. Choose another encoder, or set "
           f"model.{name}.layout=off."
         )
+    if self.attention_module and self.prompts and not self.num_input_prompts:
+      raise Error(
+        "model.attention_module has no place for deep prompts. Set model.prompts.layout=input."
+      )
+    if self.mlp_module and self.entities:
+      raise Error("model.mlp_module has no place for entities. Set model.entities.layout=off.")
     if self.num_input_prompts and self.embedding_width != self.hidden_size:
       raise Error(
         "model.prompts.layout=input needs embeddings as wide as the layers, but "

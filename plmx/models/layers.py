@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from plmx.kernels import mesh
-from plmx.kernels.attention import Biases, add_biases
+from plmx.kernels.attention import Biases, add_biases, attention_weights, visible_keys
 from plmx.kernels.dropout import AttentionDropout, dropout, fold_in
 from plmx.kernels.positions import DistanceBiases, LearnedDistances, Relative, rotary_turns, rotated
+from plmx.models import own_modules
 from plmx.models.backends import attention_function, row_kernels
 from plmx.models.config import EncoderConfig
 
 # Dropout's randomness: a key for each row, and from it a seed for each token. None turns it off.
 RowKeys = UInt32[Array, "B"] | None
 Seeds = UInt32[Array, "B _"] | None
+INSIDE, MAPS = "intermediates", "maps"  # Where an attention leaves its weights, if it is asked.
 INPUTS, OUTPUTS = 0, 1  # The axes of a linear map's matrix.
 
 
@@ -148,6 +150,10 @@ class Norm(nn.Module):
   config: EncoderConfig
 
   @nn.compact
+  def _own(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+    return own_modules.apply(self.config, "norm_module", x)
+
+  @nn.compact
   def _weights(self, width: int) -> tuple[Float[Array, "D"], Float[Array, "D"]]:
     scale = self.param("scale", nn.initializers.ones, (width,))
     if not self.config.block.biases:
@@ -157,6 +163,10 @@ class Norm(nn.Module):
   def __call__(
     self, x: Float[Array, "B L D"], update: Product | None = None, seeds: Seeds = None
   ) -> Float[Array, "B L D"]:
+    if self.config.norm_module:
+      return self._own(
+        x if update is None else x + dropout(update.total(), self.config.dropout, seeds)
+      )
     cfg, kernels, weights = self.config, row_kernels(self.config), self._weights(x.shape[-1])
     if update is None:
       return kernels.layer_norm(x, *weights, cfg.norm_epsilon, cfg.dtype)
@@ -169,6 +179,8 @@ class Norm(nn.Module):
   ) -> tuple[Float[Array, "B L D"], Float[Array, "B L D"]]:
     """The norm of `x`, and the `x` to which a residual sum should add."""
     cfg = self.config
+    if cfg.norm_module:
+      return self._own(x), x
     return row_kernels(cfg).pre_norm(x, *self._weights(x.shape[-1]), cfg.norm_epsilon)
 
 
@@ -224,6 +236,10 @@ class SelfAttention(nn.Module):
     # Padding reads the first segment, as in the released models. Nothing reads padding.
     segments = jnp.maximum(inputs.segment_ids, 1), key_segments
     options = {} if self.window is None else {"window": self.window}
+    if self.is_mutable_collection(INSIDE):
+      asking, asked, _ = add_biases((query, key, value), biases)
+      weights = attention_weights(asking, asked, *segments, relative, window=self.window)
+      self.sow(INSIDE, MAPS, weights)
     attend = attention_function(self.config)
     return attend(query, key, value, *segments, relative, drop, biases=biases, **options)
 
@@ -253,6 +269,22 @@ class MLP(nn.Module):
   def __call__(self, x: Float[Array, "B L D"], seeds: Seeds) -> Product:
     cfg = self.config
     return linear_out(cfg, "down")(activate(cfg, x, linear_in(cfg, cfg.mlp_size, "up")(x), seeds))
+
+
+class OwnAttention(SelfAttention):
+  @nn.compact
+  def __call__(
+    self, x: Float[Array, "B L D"], inputs: AttentionInputs, seeds: Seeds, prefix: Prefix | None
+  ) -> Product:
+    visible = visible_keys(jnp.maximum(inputs.segment_ids, 1), inputs.segment_ids, self.window)
+    mixed = own_modules.apply(self.config, "attention_module", x, visible, inputs.position_ids)
+    return Product(mixed, jnp.zeros(x.shape[-1]))
+
+
+class OwnMLP(MLP):
+  @nn.compact
+  def __call__(self, x: Float[Array, "B L D"], seeds: Seeds) -> Product:
+    return Product(own_modules.apply(self.config, "mlp_module", x), jnp.zeros(x.shape[-1]))
 
 
 Sublayer = Callable[[EncoderConfig], nn.Module]
@@ -304,8 +336,10 @@ class Slots(NamedTuple):
 def block_slots(config: EncoderConfig) -> list[Slots]:
   """As the `BlockConfig` describes them."""
   is_pre_norm = config.block.norm == "pre"
-  by_window = {w: functools.partial(SelfAttention, window=w) for w in config.windows}
-  slots = [Slots(by_window[w], MLP, PreNorm if is_pre_norm else PostNorm) for w in config.windows]
+  attention = OwnAttention if config.attention_module else SelfAttention
+  mlp = OwnMLP if config.mlp_module else MLP
+  by_window = {w: functools.partial(attention, window=w) for w in config.windows}
+  slots = [Slots(by_window[w], mlp, PreNorm if is_pre_norm else PostNorm) for w in config.windows]
   if is_pre_norm:  # The embeddings end in a norm.
     slots[0] = slots[0]._replace(attention_residual=Unnormed)
   return slots

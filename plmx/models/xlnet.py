@@ -72,6 +72,11 @@ class TwoStreamAttention(nn.Module):
     )
     drop = layers.attention_dropout(cfg, seeds, memory.key_seeds)
     query, key, value = project("query", x), project("key", seen), project("value", seen)
+    if self.is_mutable_collection(layers.INSIDE):  # With these values, a mixture is its weights.
+      rows, length = key.shape[:2]
+      eye = jnp.broadcast_to(jnp.eye(length)[:, None], (rows, length, cfg.num_heads, length))
+      weights = xlnet.reference_two_stream(query, key, eye, inputs.targets, inputs.mask, relative)
+      self.sow(layers.INSIDE, layers.MAPS, weights.swapaxes(1, 2))
     mixed = attention_function(cfg)(query, key, value, inputs.targets, inputs.mask, relative, drop)
     return linear(tensor_axis=layers.INPUTS, name="output")(mixed.reshape(x.shape))
 

@@ -105,6 +105,10 @@ class Task(abc.ABC):
     If it holds `segment_ids`, their non-zero entries are what `tokens_per_second` counts.
     """
 
+  def rows_in(self, step: int) -> int:
+    """The size of that global batch. If it varies, `batch_size` is the largest."""
+    return self.config.batch_size
+
   def shared(self, step: int) -> Tree:
     """Values that are the same for every row of a step."""
     return None

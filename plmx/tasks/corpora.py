@@ -139,12 +139,12 @@ class Corpora:
       log.info(f"Mixing rows: {', '.join(parts)}.")
 
   def samplers(
-    self, recipe: SamplerConfig, seed: int, check_pairs: bool = False
+    self, recipe: SamplerConfig, seed: int, check_pairs: bool = False, eval_rate: float = 0.0
   ) -> tuple[RowSource, RowSource]:
-    """For training and for evaluation."""
+    """For training, and for evaluation, with the mask rate `eval_rate` if that is given."""
     train, held_out = (
       _samplers(self.train, recipe, seed),
-      _samplers(self.held_out, recipe, EVAL_SEED),
+      _samplers(self.held_out, recipe.at_rate(eval_rate or recipe.mask_rate), EVAL_SEED),
     )
     recipe.pairs.check_corpora([sampler.pairs for sampler in train])
     if check_pairs:  # Held-out documents are a sample of the others, and can be very few.

@@ -9,6 +9,7 @@ from plmx.tasks.finetuning.task import FineTuning
 OBJECTIVES = {
   "masked": "plmx.tasks.objectives.masked:MaskedLM",
   "permutation": "plmx.tasks.objectives.permutation:PermutationLM",
+  "replaced": "plmx.tasks.objectives.replaced:ReplacedTokens",
 }
 # Each of these also serves `plmx predict` and `plmx evaluate`.
 FINE_TUNING = {

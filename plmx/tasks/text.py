@@ -26,8 +26,9 @@ from plmx.models.heads import Head
 from plmx.models.layers import Entities, Tokens
 from plmx.models.pooling import Pooling
 from plmx.models.transformer import choose_layer_loop
-from plmx.tasks.base import Batch, Parameters, Task
+from plmx.tasks.base import Batch, Parameters, Task, Tree
 from plmx.tasks.knowledge import open_knowledge
+from plmx.tasks.teacher import Teacher
 
 TOKEN_INPUTS = ("ids", "type_ids", "segment_ids", "position_ids")
 _NEW_VOCABULARY = 8000
@@ -65,7 +66,10 @@ class TextTask(Task):
       length = self.usual_length()
       longest = self.encoder_config.max_length if self.init_model else None
       config.data.seq_len = min(length, longest or length)
+    self.teacher = Teacher.of(config)
     self.given_tokenizer = given_tokenizer(config, self.init_model)  # None leaves it to the data.
+    if self.teacher and not self.given_tokenizer:
+      self.given_tokenizer = self.teacher.model.tokenizer
     self.knowledge = open_knowledge(config, self.init_model)
 
   def usual_length(self) -> int:
@@ -102,6 +106,8 @@ class TextTask(Task):
         f"{model.num_token_types}. Raise it."
       )
     self.encoder_config.check_length(self.config.data.seq_len)
+    if self.teacher:
+      self.teacher.check(tokenizer, self.config.data.seq_len, num_types)
     if self.config.data.pack:
       self.encoder_config.check_packing()
     attention_function(self.encoder_config)
@@ -135,11 +141,17 @@ class TextTask(Task):
     return ()
 
   def pretrained(self, shapes: Parameters) -> Parameters:
-    if self.init_model is None:
-      return Parameters({})
-    return Parameters(
-      *transfer(self.init_model, shapes, self.head, self.tokenizer, self.new_layers())
-    )
+    found = Parameters({})
+    if self.init_model:
+      own = shapes._replace(frozen=None) if self.teacher else shapes
+      found = Parameters(
+        *transfer(self.init_model, own, self.head, self.tokenizer, self.new_layers())
+      )
+    return found._replace(frozen=self.teacher.frozen()) if self.teacher else found
+
+  def with_teacher(self, params: Tree) -> Parameters:
+    """What `init` gives."""
+    return Parameters(params, self.teacher.frozen_shapes() if self.teacher else None)
 
   def name_entities(self, pieces: list[str], entities: Any, positions: Any) -> None:
     """Writes a row's entities after their tokens' `pieces`, for `plmx inspect`."""
@@ -186,12 +198,13 @@ def open_init_model(config: Config) -> SavedModel | None:
     listed = ", ".join(f"model.{name}={value}" for name, value in changes.items())
     log.info(f"{init_model.source} brings {listed}.")
   model.update_from_flattened_dict(changes)
-  if init_model.custom_attention and model.attention == "auto":
-    raise Error(
-      f"{init_model.source} was trained with the attention function {init_model.custom_attention}, "
-      "and plmx runs no code that a file names. Give it as model.attention, or set "
-      "model.attention=xla to go on with plain attention."
-    )
+  for name, code in init_model.own_code.items():
+    if model[name] in ("auto", None):
+      plain = ", or set model.attention=xla to go on with plain attention" * (name == "attention")
+      raise Error(
+        f"{init_model.source} was trained with {code}, and plmx runs no code that a file names. "
+        f"Give it as model.{name}{plain}."
+      )
   return init_model
 
 

@@ -1,6 +1,7 @@
 """`plmx bench`: times the real training step, with its input pipeline."""
 
 import collections
+import itertools
 import re
 import time
 from collections.abc import Iterator
@@ -48,15 +49,16 @@ def bench(config: Config, steps: int, profile_folder: Path | None = None) -> dic
   hardware.keep_freed_memory()
   trainer = memory.fit(Trainer(*make_task(config)))
   config, (state, frozen) = trainer.config, trainer.init()
-  state, _, _ = _time_steps(trainer, state, frozen, range(_WARMUP_STEPS))
-  timed = range(_WARMUP_STEPS, _WARMUP_STEPS + steps)
+  first = next(n for n in itertools.count() if trainer.task.rows_in(n) == config.batch_size)
+  state, _, _ = _time_steps(trainer, state, frozen, range(first, first + _WARMUP_STEPS))
+  timed = range(first + _WARMUP_STEPS, first + _WARMUP_STEPS + steps)
   state, throughput, loss = _time_steps(trainer, state, frozen, timed)
   largest = trainer.compiled_step(trainer.inputs(trainer.task.largest_step))
   profiled = {}
   if profile_folder:
     # Apart from the timed steps, since the profiler slows them down.
     with jax.profiler.trace(profile_folder):
-      _time_steps(trainer, state, frozen, range(_PROFILED_STEPS))
+      _time_steps(trainer, state, frozen, range(first, first + _PROFILED_STEPS))
     (profile_folder / "step.hlo").write_text(largest.as_text() or "")
     profiled["profile"] = slowest_operations(profile_folder, _PROFILED_STEPS)
   return {

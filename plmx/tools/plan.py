@@ -61,7 +61,7 @@ def _figures(
   return {
     "memory_per_chip_gib": memory.bytes_needed(compiled) / _GIB,
     "microbatch_size": config.microbatch_size,
-    "passes": trainer.microbatches.count,
+    "passes": trainer.microbatches().count,
     "remat": config.model.remat,
     "model_flops_per_step": model_flops and model_flops * config.batch_size,
     "flops_per_chip": flops,

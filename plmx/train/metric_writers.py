@@ -21,6 +21,7 @@ from plmx.checkpoints import layout, run_record
 from plmx.checkpoints.run_folder import RunFolder
 from plmx.data.tensorflow_files import as_record, message_class
 from plmx.errors import Error
+from plmx.train.trackers import Callback
 
 METRICS = "metrics.jsonl"
 _SECONDS_BETWEEN_REPORTS = 120
@@ -102,8 +103,8 @@ def write_report(workdir: Path, plots: Sequence[Plot]) -> None:
 class MetricWriter:
   """Continues a run's history after `step`. Every host has one, but only the leader's writes."""
 
-  def __init__(self, workdir: RunFolder, step: int) -> None:
-    self._workdir, self._reported_at = workdir, time.monotonic()
+  def __init__(self, workdir: RunFolder, step: int, callbacks: Sequence[Callback] = ()) -> None:
+    self._workdir, self._reported_at, self._callbacks = workdir, time.monotonic(), callbacks
     self._is_leader = hosts.is_leader()
     if not self._is_leader:
       return
@@ -125,9 +126,13 @@ class MetricWriter:
       ) from None
 
   def write_scalars(self, step: int, values: dict[str, float], plots: Sequence[Plot]) -> None:
+    if self._is_leader:
+      self._write_scalars(step, values, plots)
+    for callback in self._callbacks:
+      callback(step, dict(values))
+
+  def _write_scalars(self, step: int, values: dict[str, float], plots: Sequence[Plot]) -> None:
     """Also brings the report up to date, every few minutes."""
-    if not self._is_leader:
-      return
     with self._failing_clearly():
       with open(self._workdir.local / METRICS, "a", encoding="utf-8") as file:
         file.write(files.to_json({"step": step, **values}) + "\n")

@@ -1,65 +1,26 @@
-"""Optimizers and schedules, as optax chains."""
+"""Optimizers, as optax chains."""
 
-import collections
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from plmx import plugins
 from plmx.config.defaults import Config
+from plmx.errors import Error
 from plmx.tasks.base import Tree
+from plmx.train import muon
+from plmx.train.stacks import Stacks
 
 DepthOf = Callable[[tuple[str, ...]], int]
 Flag = Bool[ArrayLike, ""]
 Norms = Callable[[Tree], Tree]
 
-_DEFAULT_WARMUP_FRACTION = 0.1
 _MOST_NEZHA_TRUST = 10.0
-_LARGEST_STACKED = 4096
-_MOST_IN_A_STACK = 24  # Stacks of one shape share their kernels.
-_barrier = jax.lax.optimization_barrier
-
-
-def warmup_steps(settings: Config, steps: int) -> int:
-  if settings.warmup_steps is not None:
-    return settings.warmup_steps
-  fraction = settings.warmup_fraction
-  return round(steps * (_DEFAULT_WARMUP_FRACTION if fraction is None else fraction))
-
-
-class Rates(NamedTuple):
-  """The schedule's numbers. They are operands of the step, so that a sweep compiles it once."""
-
-  peak: Float[ArrayLike, ""]
-  warmup: Int[ArrayLike, ""]
-  steps: Int[ArrayLike, ""]
-
-  @classmethod
-  def of(cls, settings: Config, steps: int) -> "Rates":
-    warmup = warmup_steps(settings, steps)
-    return cls(np.float32(settings.learning_rate), np.int32(warmup), np.int32(steps))
-
-
-def make_schedule(shape: str, rates: Rates) -> optax.Schedule:
-  """A linear warm-up from 0, then a fall from the peak (in BERT's code it starts lower)."""
-  peak, warmup, steps = map(jnp.asarray, rates)
-
-  def schedule(count: Any) -> Float[Array, ""]:
-    left = jnp.clip((steps - count) / jnp.maximum(steps - warmup, 1), 0, 1)
-    fall = {
-      "linear": left,
-      "cosine": jnp.sin(jnp.pi / 2 * left) ** 2,
-      "sqrt": 1 - jnp.sqrt(1 - left),
-      "constant": jnp.ones(()),
-    }[shape]
-    return peak * jnp.where(count < warmup, count / jnp.maximum(warmup, 1), fall)
-
-  return schedule
 
 
 def _names(path: tuple) -> tuple[str, ...]:
@@ -74,6 +35,12 @@ def _decays(path: tuple) -> bool:
 
 def is_decayed(params: Tree) -> Tree:
   return jax.tree.map_with_path(lambda path, _: _decays(path), params)
+
+
+def _is_hidden(path: tuple) -> bool:
+  """True for linear maps but a head's last, which are known by name. Tables are no such maps."""
+  *_, layer, name = "", "", *_names(path)
+  return name == "kernel" and layer != "classifier" and not layer.endswith("_head")
 
 
 def _only_if(moves: Flag, rule: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -120,6 +87,55 @@ def _adam_steps(
     return mean * mean_scale / (jnp.sqrt(square * square_scale) + settings.epsilon)
 
   return jax.tree.map(step, moments.mu, moments.nu)
+
+
+def _stable_adamw(settings: Config, moves: Flag, norms: Norms) -> optax.GradientTransformation:
+  """AdamW, slowed for a tensor whose gradients outgrow their second moments (arXiv 2304.13013)."""
+  adam = _from_moments(settings, moves, lambda moments, _: _adam_steps(settings, moments))
+
+  def update(gradients: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+    steps, state = adam.update(gradients, state)
+    correction = 1 - settings.beta2**state.count
+
+    def ratio(g: Array, square: Array) -> Array:
+      return g * jax.lax.rsqrt(jnp.maximum(square / correction, settings.epsilon**2))
+
+    def slowed(path: tuple, u: Array, w: Array, norm: Array) -> Array:
+      root_mean_square = norm * (norm.size / u.size) ** 0.5
+      return (u + settings.weight_decay * w * _decays(path)) / jnp.maximum(root_mean_square, 1)
+
+    ratios = norms(jax.tree.map(ratio, gradients, state.nu))
+    return jax.tree.map_with_path(slowed, steps, params, ratios), state
+
+  return optax.GradientTransformation(adam.init, update)
+
+
+def _muon(settings: Config, moves: Flag) -> optax.GradientTransformation:
+  """Muon for the hidden matrices, with Nesterov's momentum, and Adam for all else."""
+
+  def orthogonalise(momenta: Tree, _: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(momenta)
+    return optax.tree.scale(
+      settings.muon_scale, jax.tree.unflatten(structure, muon.orthogonalised(leaves))
+    )
+
+  def labels(tree: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: "muon" if _is_hidden(path) else "adam", tree)
+
+  momentum = _only_if(moves, optax.trace(settings.muon_momentum, nesterov=True))
+  adam = _from_moments(settings, moves, lambda moments, _: _adam_steps(settings, moments))
+  rules = {"muon": optax.chain(momentum, optax.stateless(orthogonalise)), "adam": adam}
+  return optax.partition(rules, labels)
+
+
+def _own_rule(name: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
+  rule = plugins.load_custom("optimizer.name", name)(schedule)
+  if not isinstance(rule, optax.GradientTransformation):
+    raise Error(
+      f"optimizer.name gave {rule!r:.60}, but must make an optax transformation from the schedule, "
+      "as optax.lion does."
+    )
+  return rule
 
 
 def _scale_by_trust_ratio(norms: Norms) -> optax.GradientTransformation:
@@ -171,7 +187,10 @@ class Optimizer:
   def __init__(
     self, settings: Config, schedule: optax.Schedule, params: Tree, depth_of: DepthOf = lambda _: 0
   ) -> None:
-    def kind_of(path: tuple) -> tuple[bool, int]:
+    def kind_of(path: tuple) -> Hashable:
+      # These rules must see each tensor as it is.
+      if plugins.is_custom(settings.name) or (settings.name == "muon" and _is_hidden(path)):
+        return path
       return _decays(path), 0 if settings.layer_decay == 1 else depth_of(_names(path))
 
     self._settings, self._schedule, self._depth_of = settings, schedule, depth_of
@@ -182,25 +201,32 @@ class Optimizer:
   ) -> optax.GradientTransformation:
     """For one step, whose gradients have these norms and are to be multiplied by `shrink`."""
     settings, norms = self._settings, self._stacks.norms
+    by_depth = []
+    if settings.layer_decay != 1:
+      by_depth.append(_scale_by_depth(settings.layer_decay, self._depth_of))
+    if plugins.is_custom(settings.name):
+      own = _only_if(moves, _own_rule(settings.name, self._schedule))
+      return optax.chain(optax.scale(shrink), own, *by_depth)
     decay = optax.add_decayed_weights(settings.weight_decay, is_decayed)
     corrected = settings.bias_correction or settings.name == "lamb"
     adam = _from_moments(
       settings, moves, lambda m, _: _adam_steps(settings, m, corrected=corrected)
     )
     nezha = functools.partial(_nezha_lamb_steps, settings, norms, g_norms)
-    rule = {
+    rules = {
       "adamw": [adam, decay],
+      "stable_adamw": [_stable_adamw(settings, moves, norms)],
+      "muon": [_muon(settings, moves), decay],
       "lamb": [adam, decay, _scale_by_trust_ratio(norms)],
       "lamb_nezha": [_from_moments(settings, moves, nezha)],
       "sgd": [decay],
       "momentum": [_only_if(moves, optax.trace(settings.beta1)), decay],
       "adagrad": [_only_if(moves, optax.scale_by_rss(eps=settings.epsilon)), decay],
       "rmsprop": [_only_if(moves, optax.scale_by_rms(settings.beta2, settings.epsilon)), decay],
-    }[settings.name]
-    if settings.layer_decay != 1:
-      rule.append(_scale_by_depth(settings.layer_decay, self._depth_of))
+    }
+    rule = plugins.load("optimizer.name", settings.name, rules)
     rate = _only_if(moves, optax.scale_by_learning_rate(self._schedule))
-    return optax.chain(optax.scale(shrink), *rule, rate)
+    return optax.chain(optax.scale(shrink), *rule, *by_depth, rate)
 
   def init(self, params: Tree) -> Tree:
     return self._chain(True, None, 1.0).init(params)
@@ -219,55 +245,10 @@ class Optimizer:
     chain = self._chain(moves, g_norms, most / jnp.maximum(norm, most) if most else 1.0)
 
     def over_moments(function: Callable[[Tree], Tree], state: Tree) -> Tree:
+      if plugins.is_custom(self._settings.name):  # Nothing is stacked, and its state may be any.
+        return state
       return optax.tree.map_params(chain, function, state, is_leaf=lambda _: True)
 
     updates, state = chain.update(gradients, over_moments(stacks.stack, state), params)
     params = optax.tree.where(moves, optax.apply_updates(params, updates), params)
     return stacks.unstack(params), over_moments(stacks.unstack, state), norm
-
-
-class Stacks:
-  """Stacks a model's small tensors, so that the optimizer treats all of one kind at once.
-
-  Most tensors are biases and scales. One by one they would take half of the time to compile a step,
-  and a thousand tiny kernels to run it. A stack stands at its first tensor's path, and None at the
-  others'. So `kind_of` must tell apart the paths that the optimizer treats differently.
-  """
-
-  def __init__(self, params: Tree, kind_of: Callable[[tuple], Hashable]) -> None:
-    leaves, self._structure = jax.tree.flatten_with_path(params)
-    groups = collections.defaultdict(list)
-    for number, (path, x) in enumerate(leaves):
-      is_small = x.ndim < 2 or x.size < _LARGEST_STACKED
-      groups[(x.shape, x.dtype, kind_of(path)) if is_small else number].append(number)
-    self._groups = sorted(
-      group[start : start + _MOST_IN_A_STACK]
-      for group in groups.values()
-      for start in range(0, len(group), _MOST_IN_A_STACK)
-    )
-
-  # The barriers keep XLA from fusing the update with each tensor's place in its stack.
-
-  def stack(self, tree: Tree) -> Tree:
-    leaves, stacks = jax.tree.leaves(tree), {}
-    for first, *others in self._groups:
-      stacks[first] = leaves[first]
-      if others:
-        tensors = _barrier([leaves[number] for number in (first, *others)])
-        stacks[first] = _barrier(jnp.stack(tensors))
-    return jax.tree.unflatten(self._structure, map(stacks.get, range(len(leaves))))
-
-  def unstack(self, tree: Tree) -> Tree:
-    leaves: dict[int, jax.Array] = {}
-    for group, x in zip(self._groups, jax.tree.leaves(tree), strict=True):
-      leaves.update(zip(group, jnp.unstack(_barrier(x)) if len(group) > 1 else [x], strict=True))
-    return jax.tree.unflatten(self._structure, [leaves[number] for number in sorted(leaves)])
-
-  def norms(self, tree: Tree) -> Tree:
-    """Of each tensor of a stacked tree, in a shape that broadcasts over it."""
-    leaves, structure = jax.tree.flatten(tree)
-    squares = (
-      (x * x).sum(tuple(range(1, x.ndim)), keepdims=True) if len(group) > 1 else (x * x).sum()
-      for group, x in zip(self._groups, leaves, strict=True)
-    )
-    return jax.tree.unflatten(structure, map(jnp.sqrt, squares))

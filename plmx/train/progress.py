@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import rich.progress
 
 from plmx import log
-from plmx.train import hardware, optimizers
+from plmx.train import hardware, schedules
 from plmx.train.trainer import StepInputs, Trainer
 
 _MANY_EPOCHS = 100
@@ -26,21 +26,23 @@ class Throughput:
   batch_size: int
   peak_step_seconds: float | None
   steps: int = 0
+  rows: int = 0
   tokens: int = 0
   seconds: float = 0.0
   waiting: float = 0.0  # For input.
-  work: float = 0.0  # In steps; a packed one is less than one.
+  work: float = 0.0  # In steps; a packed or smaller one is less than one.
 
   def add(self, inputs: StepInputs, seconds: float, waiting: float) -> None:
     self.steps += 1
     self.tokens += inputs.tokens
-    self.work += inputs.packed_share
+    self.rows += inputs.rows
+    self.work += inputs.packed_share * inputs.rows / self.batch_size
     self.seconds += seconds
     self.waiting += waiting
 
   def rates(self) -> dict[str, float]:
     rates = {
-      "sequences_per_second": self.steps * self.batch_size / self.seconds,
+      "sequences_per_second": self.rows / self.seconds,
       "tokens_per_second": self.tokens / self.seconds,
       "input_wait_fraction": self.waiting / self.seconds,
     }
@@ -54,7 +56,7 @@ def announce(trainer: Trainer) -> None:
   log.info(
     f"Training {trainer.num_parameters:,} parameters in {config.model.dtype} on "
     f"{hardware.describe_devices(trainer.mesh)}: {config.steps:,} steps of "
-    f"{config.batch_size:,} rows, each in {trainer.microbatches.count} micro-batch(es) of "
+    f"{config.batch_size:,} rows, each in {trainer.microbatches().count} micro-batch(es) of "
     f"{config.microbatch_size} per device"
     f"{', with layers recomputed' if config.model.remat == 'layers' else ''}."
   )
@@ -67,7 +69,7 @@ def announce(trainer: Trainer) -> None:
       f"At the devices' peak rate, a step would take {duration(at_peak)} and the run "
       f"{duration(at_peak * config.steps)}. The first step will show the real pace."
     )
-  warmup = optimizers.warmup_steps(config.optimizer, config.steps)
+  warmup = schedules.warmup_steps(config.optimizer, config.steps)
   if warmup > config.steps:
     log.warn(
       f"The run ends inside its {warmup:,} warm-up steps. Set optimizer.warmup_fraction to "

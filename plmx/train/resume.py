@@ -19,9 +19,9 @@ from plmx.data.corpus import is_corpus
 from plmx.data.knowledge import store
 from plmx.errors import Error
 from plmx.tasks.base import Task
-from plmx.train import execution
+from plmx.train import execution, longer
 from plmx.train.metric_writers import read_history
-from plmx.train.trainer import local_copies, make_task
+from plmx.train.trainer import local_copies, make_task, with_data_stored
 
 _FILES = ("data.path", "data.eval_path", "data.test_path")
 # If unset, these follow from the data, which the first release may have read otherwise.
@@ -89,6 +89,7 @@ def _defaults_of_version_1(record: RunRecord, given: Mapping[str, Any]) -> dict[
 
 def open_task(config: Config, workdir: RunFolder) -> tuple[Task, Mesh]:
   """`make_task`, on every host, for a run that `workdir` may hold already."""
+  config = with_data_stored(config)
 
   def look() -> tuple[dict[str, Any], dict[str, Any], bool, bool]:
     workdir.pull()
@@ -163,13 +164,14 @@ def check_resume(workdir: RunFolder, task: Task, devices: str) -> dict[str, Any]
   now |= kept
 
   changes, read_otherwise = [], []
+  free = longer.KEYS if longer.is_longer(stored, task.config) else ()
   for key, value in now.items():
     setting = settings.get(key)
     before = stored.get(key, _before_it_came(setting))
     own_code = (
       setting and setting.is_code and (plugins.is_custom(value) or plugins.is_custom(before))
     )
-    if before != value and (not setting or not setting.may_change or own_code):
+    if before != value and key not in free and (not setting or not setting.may_change or own_code):
       changes.append(f"{key} was {before!r}, and is now {value!r}")
   for key, value in fingerprints(task).items():
     before = record.fingerprints.get(key)
@@ -199,7 +201,15 @@ def check_resume(workdir: RunFolder, task: Task, devices: str) -> dict[str, Any]
   return kept
 
 
-def steps_done(workdir: RunFolder, steps: int) -> int:
+def first_step(workdir: RunFolder, config: Config) -> int:
+  """How many steps of the run that `config` describes are done."""
+  done, record = _steps_done(workdir, config.steps), read_record(workdir)
+  if done and record and longer.is_longer(record.settings, config):
+    return longer.first_step(workdir, record.settings, config, done)
+  return done
+
+
+def _steps_done(workdir: RunFolder, steps: int) -> int:
   """Only a run that died before its first checkpoint starts again."""
   checkpoints = Checkpoints(workdir)
   if step := checkpoints.latest_valid_step():

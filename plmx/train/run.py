@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from plmx.checkpoints.run_folder import BestCheckpoint, Checkpoints, RunFolder
 from plmx.config.defaults import Config
 from plmx.config.flat import to_plain
 from plmx.tasks.base import Tree, configured
-from plmx.train import faults, hardware, init_params, memory, resume
+from plmx.train import faults, hardware, init_params, longer, memory, resume, trackers
 from plmx.train.faults import Activity, Watchdog
 from plmx.train.metric_writers import MetricWriter, Profiler
 from plmx.train.progress import Progress, Throughput, announce
@@ -23,17 +24,23 @@ from plmx.train.step import Scalars, State
 from plmx.train.trainer import Evaluation, StepInputs, Trainer
 
 
-def run(config: Config, workdir: files.PathLike) -> dict[str, Any]:
-  """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is."""
+def run(
+  config: Config, workdir: files.PathLike, callbacks: Sequence[trackers.Callback] = ()
+) -> dict[str, Any]:
+  """Runs `config` in `workdir` and returns the last evaluation. `config` is left as it is.
+
+  Each of the `callbacks` gets the step and the metrics of every line of metrics.jsonl.
+  """
   hardware.keep_freed_memory()
   folder = RunFolder(workdir)
   task, mesh = resume.open_task(config, folder)
+  trackers.require(task.config.tracker)
   if jax.process_count() > 1:
     hosts.require_same(resume.identity(task))
   with folder.claimed():
     devices, steps = hardware.describe_devices(mesh), task.config.steps
     task = configured(task, hosts.on_leader(lambda: resume.check_resume(folder, task, devices)))
-    first = hosts.on_leader(lambda: resume.steps_done(folder, steps))
+    first = hosts.on_leader(lambda: resume.first_step(folder, task.config))
     last = min(task.config.stop_at_step or steps, steps)
     if first >= steps:
       log.info(f"{folder} has already finished its {steps} steps.")
@@ -42,7 +49,7 @@ def run(config: Config, workdir: files.PathLike) -> dict[str, Any]:
     else:
       trainer = Trainer(task, mesh)
       start = _resume(trainer, folder, first) if first else _begin(trainer, folder)
-      _train(start, folder, first, last)
+      _train(start, folder, first, last, callbacks)
       log.info(f"The curves are in {folder}/report.html")
     result = folder.local / layout.RESULT
     return hosts.on_leader(lambda: files.read_json(result) if result.exists() else {"step": first})
@@ -116,7 +123,8 @@ def _due(config: Config, step: int) -> _Due:
 
   evaluation = step == config.steps or every(config.eval_every)
   logging = evaluation or step == 1 or every(config.log_every)
-  return _Due(evaluation, logging, every(config.checkpoint_every) or every(config.keep_every))
+  checkpoint = every(config.checkpoint_every) or every(config.keep_every)
+  return _Due(evaluation, logging, checkpoint or step == longer.branch_step(config))
 
 
 def _final_scores(
@@ -136,7 +144,9 @@ def _final_scores(
   return kept | trainer.test(best.restore(trainer.state_shapes.params), frozen, watchdog)
 
 
-def _train(start: _Start, folder: RunFolder, first: int, last: int) -> None:
+def _train(
+  start: _Start, folder: RunFolder, first: int, last: int, callbacks: Sequence[trackers.Callback]
+) -> None:
   """Takes the state from `first` steps done to `last`, or until a signal comes."""
   trainer, state, frozen, config = start.trainer, start.state, start.frozen, start.trainer.config
   checkpoints, evaluation = Checkpoints(folder), Evaluation({})
@@ -154,7 +164,8 @@ def _train(start: _Start, folder: RunFolder, first: int, last: int) -> None:
     interruptions = faults.Interruptions(signals, config.checkpoint_minutes)
     if jax.process_count() == 1:  # After a fault among several, a save could wait for the dead.
       stack.callback(checkpoints.close)
-    writer = MetricWriter(folder, first)
+    tracker = hosts.on_each(lambda: stack.enter_context(trackers.tracking(config, folder)))
+    writer = MetricWriter(folder, first, [tracker, *callbacks])
     progress = stack.enter_context(contextlib.closing(Progress(first, last)))
     profiler = Profiler(folder, first + 1, config.profile_steps)
     stack.callback(profiler.close)
@@ -224,7 +235,8 @@ def _train(start: _Start, folder: RunFolder, first: int, last: int) -> None:
         if step == config.steps:
           writer.write_report(evaluation.plots)
         writer.flush()  # A checkpoint must never be ahead of what people read.
-        checkpoints.save(step, state, frozen, config.keep_checkpoints, config.keep_every)
+        kept = config.keep_checkpoints, config.keep_every, longer.branch_step(config)
+        checkpoints.save(step, state, frozen, *kept)
       if stops:
         break
       timed_until = clock()  # Evaluating and saving are not part of a step.

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 from plmx.errors import Error
 from plmx.kernels import mesh
 from plmx.tasks.base import Batch, Context, Output, Task, Tree
-from plmx.train.optimizers import Optimizer, Rates, make_schedule
+from plmx.train.optimizers import Optimizer
+from plmx.train.schedules import Rates, make_schedule
 
 Scalars = dict[str, Float[Array, ""]]
 _FIRST_SCALE = 2.0**15

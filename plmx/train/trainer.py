@@ -22,12 +22,12 @@ from plmx.config.defaults import Config
 from plmx.config.flat import flatten
 from plmx.config.keys.trainer import DEFAULT_RATE, DEFAULT_STEPS
 from plmx.config.validation import validate
-from plmx.data import packing
+from plmx.data import in_memory, packing
 from plmx.errors import Error
 from plmx.kernels import ahead
 from plmx.tasks import kinds
 from plmx.tasks.base import Batch, Parameters, Task, Tree, configured
-from plmx.train import execution, hardware, init_params, optimizers, sharding
+from plmx.train import execution, hardware, init_params, schedules, sharding
 from plmx.train.execution import Execution
 from plmx.train.faults import Activity, Watchdog
 from plmx.train.step import (
@@ -52,6 +52,19 @@ def local_copies(value: Any) -> Any:
   return storage.URL.sub(lambda url: str(storage.fetch(url[0], layout.model_files)), value)
 
 
+def with_data_stored(config: Config) -> Config:
+  """With a file in place of any data in memory, which is not copied."""
+  held = {
+    k: v for k, v in flatten(config).items() if k in in_memory.KEYS and in_memory.is_in_memory(v)
+  }
+  if not held:
+    return config
+  config = config.copy_and_resolve_references()
+  with config.ignore_type():
+    config.update_from_flattened_dict({k: in_memory.stored(k, v) for k, v in held.items()})
+  return config
+
+
 def resolve_steps(task: Task) -> Task:
   """Turns `epochs` into steps. The last batch of an epoch may be partly empty, and counts."""
   config = task.config
@@ -74,7 +87,7 @@ def make_task(
 
   The task is built with `stand_ins` in place of some settings, but its config keeps their values.
   """
-  validate(config)
+  validate(config := with_data_stored(config))
   mesh = sharding.make_mesh(config.mesh, devices or jax.devices())
   given, stand_ins = flatten(config), dict(stand_ins or {})
   for key, value in (given | stand_ins).items():
@@ -99,6 +112,10 @@ class StepInputs(NamedTuple):
   shared: Tree
   tokens: int  # Without padding.
   packed_share: float = 1.0  # Of the rows, that are left after packing.
+
+  @property
+  def rows(self) -> int:
+    return jax.tree.leaves(self.batch)[0].shape[0]
 
 
 class Evaluation(NamedTuple):
@@ -128,7 +145,7 @@ class Trainer:
     self.execution = execution.choose(task, mesh)
     self.task = configured(task, self.execution.settings())
     self.compile_seconds = 0.0
-    self._rates = optimizers.Rates.of(task.config.optimizer, task.config.steps)
+    self._rates = schedules.Rates.of(task.config.optimizer, task.config.steps)
     self._initializer = init_params.Initializer(self.task.init)
     self._compiled: dict[tuple, jax.stages.Compiled] = {}
     self.state_shapes, self.frozen_shapes = self._shapes()
@@ -148,10 +165,12 @@ class Trainer:
   def num_parameters(self) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(self.state_shapes.params))
 
-  @property
-  def microbatches(self) -> Microbatches:
-    shards = sharding.row_shards(self.mesh)
-    return Microbatches(self.config.batch_size // (shards * self.execution.microbatch_size), shards)
+  def microbatches(self, rows: int | None = None) -> Microbatches:
+    """Of a step with so many `rows`, or else of a full one."""
+    shards, most = sharding.row_shards(self.mesh), self.execution.microbatch_size
+    own = (rows or self.config.batch_size) // shards
+    size = next(size for size in range(most, 0, -1) if own % size == 0)
+    return Microbatches(own // size, shards)
 
   @property
   def peak_step_seconds(self) -> float | None:
@@ -162,7 +181,7 @@ class Trainer:
     return self.task.flops_per_row * self.config.batch_size / peak
 
   def learning_rate(self, updates: int) -> float:
-    return float(optimizers.make_schedule(self.config.optimizer.schedule, self._rates)(updates))
+    return float(schedules.make_schedule(self.config.optimizer.schedule, self._rates)(updates))
 
   def _jit(self, function: Callable, out_shardings: Tree, **options: Any) -> jax.stages.Wrapped:
     flags = {}
@@ -211,10 +230,11 @@ class Trainer:
 
   def inputs(self, step: int, spare: int = 0) -> StepInputs:
     """Those of `step`, which counts from 0. Packing leaves `spare` rows more than it needs."""
-    batch_size, packed_share = self.config.batch_size, 1.0
+    batch_size, packed_share = self.task.rows_in(step), 1.0
     local = sharding.local_rows(batch_size, self.mesh)
     if self.config.get("data.pack"):
-      size = self.execution.microbatch_size
+      passes = self.microbatches(batch_size)
+      size = batch_size // (passes.count * passes.shards)
       whole = self.task.batch(step, np.arange(batch_size))  # Hosts must agree on a shape.
       places = packing.plan_places(whole["segment_ids"], size, spare)
       rows: Batch = {name: x[local] for name, x in {**whole, packing.PLACES: places}.items()}
@@ -239,7 +259,7 @@ class Trainer:
   def traced_step(self, inputs: StepInputs) -> jax.stages.Traced:
     replicated = sharding.replicated(self.mesh)
     step = self._jit(
-      functools.partial(train_step, self.task, self.microbatches),
+      functools.partial(train_step, self.task, self.microbatches(inputs.rows)),
       (_shardings_of(self.state_shapes), replicated),
       donate_argnums=0,
     )
@@ -271,7 +291,7 @@ class Trainer:
     return self._compiled[key]
 
   @functools.cached_property
-  def _device_rates(self) -> optimizers.Rates:
+  def _device_rates(self) -> schedules.Rates:
     return sharding.put_whole(self._rates, self.mesh)
 
   def step(self, state: State, frozen: Tree, inputs: StepInputs) -> tuple[State, Scalars]:

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -9,7 +10,8 @@ from jax.sharding import Mesh
 from plmx.config import defaults
 from plmx.kernels.mesh import AXES
 from plmx.train import sharding
-from plmx.train.optimizers import Optimizer, Rates, make_schedule
+from plmx.train.optimizers import Optimizer
+from plmx.train.schedules import Rates, make_schedule
 from tests import support
 
 GRADIENTS = [np.array([1e-3, 2e-3], np.float32), np.array([-2e-3, 1e-3], np.float32)]
@@ -92,6 +94,50 @@ def test_lamb_equals_optaxs_and_moves_each_tensor_by_the_rate_times_its_norm():
     assert np.linalg.norm(after - before) == pytest.approx(0.1 * np.linalg.norm(before), rel=1e-4)
 
 
+def test_muon_equals_optaxs_on_hidden_matrices_and_adamw_elsewhere():
+  def tensors(seed):
+    rng = np.random.default_rng(seed)
+    shapes = {"up": (16, 48), "down": (48, 16), "gate": (16, 48), "classifier": (16, 3)}
+    found = {name: {"kernel": rng.normal(size=shape)} for name, shape in shapes.items()}
+    found |= {"words": rng.normal(size=(16, 48)), "other_words": rng.normal(size=(16, 48))}
+    return jax.tree.map(np.float32, found | layers(seed))
+
+  def label(path, _):
+    return "muon" if path[-1].key == "kernel" and path[0].key != "classifier" else "adam"
+
+  ours = settings(name="muon", weight_decay=0.0, clip_norm=0.0, epsilon=1e-8)
+  labels = jax.tree.map_with_path(label, tensors(0))
+  # optax's own momentum has Adam's correction, which the authors' has not.
+  muon = optax.contrib.muon(0.01, beta=0, nesterov=False, consistent_rms=0.2)
+  muon = optax.chain(optax.trace(0.95, nesterov=True), muon)
+  theirs = optax.partition({"muon": muon, "adam": optax.adam(0.01)}, labels)
+  gradients = [tensors(1), tensors(2), tensors(3)]
+  got = descend(make_optimizer(ours, lambda _: 0.01), tensors(0), gradients)
+  assert_close(got, descend(theirs, tensors(0), gradients))
+
+
+def test_stable_adamw_follows_its_papers_algorithm():
+  """Which corrects the two decay rates, where Adam corrects the moments."""
+  gradients = [layers(1, 1e-2), layers(2, 1e-2), layers(3, 1e-2), layers(4)]
+  own = settings(name="stable_adamw", beta2=0.98, weight_decay=0.5, clip_norm=0.0)
+  got = descend(make_optimizer(own, lambda _: 0.01), layers(0), gradients)[-1]
+  for layer, name in itertools.product(layers(0), ("kernel", "bias")):
+    w, mean, square = layers(0)[layer][name].astype(float), 0, 0
+    for t, g in enumerate((each[layer][name] for each in gradients), start=1):
+      first, second = (beta * (1 - beta ** (t - 1)) / (1 - beta**t) for beta in (0.9, 0.98))
+      mean, square = first * mean + (1 - first) * g, second * square + (1 - second) * g**2
+      rate = 0.01 / max(1, np.sqrt(np.mean(g**2 / np.maximum(square, 1e-12))))
+      w = w - rate * 0.5 * w * (name == "kernel") - rate * mean / (np.sqrt(square) + 1e-6)
+    assert rate < 0.006
+    assert_close(got[layer][name], w)
+
+
+def test_wsd_rises_stays_and_falls():
+  own = settings(learning_rate=1.0, schedule="wsd", warmup_steps=10, decay_fraction=0.4)
+  schedule = make_schedule("wsd", Rates.of(own, 100))
+  assert [schedule(t) for t in (5, 10, 60, 80, 100)] == pytest.approx([0.5, 1, 1, 0.5, 0])
+
+
 @pytest.mark.parametrize("name", ["lamb", "lamb_nezha"])
 def test_sharding_changes_no_trust_ratio(name):
   optimizer, gradients = make_optimizer(settings(name=name), lambda _: 0.1), [layers(1), layers(2)]
@@ -129,7 +175,7 @@ def test_the_schedules_are_optaxs(warmup):
   }
   for shape, fall in falls.items():
     want = optax.join_schedules([optax.linear_schedule(0, 2, max(warmup, 1)), fall], [warmup])
-    assert_close(make_schedule(shape, Rates(2.0, warmup, 30))(steps), want(steps))
+    assert_close(make_schedule(shape, Rates(2.0, warmup, warmup, 30))(steps), want(steps))
 
 
 @pytest.mark.parametrize("name", ["lamb", "lamb_nezha"])
@@ -153,7 +199,20 @@ def test_stacked_tensors_move_as_each_would_alone(name):
     assert_close(together[key], descend(optimizer, first, gradients)[-1][key])
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb", "lamb_nezha", "momentum", "adagrad", "rmsprop"])
+@pytest.mark.parametrize(
+  "name",
+  [
+    "adamw",
+    "stable_adamw",
+    "muon",
+    "lamb",
+    "lamb_nezha",
+    "momentum",
+    "adagrad",
+    "rmsprop",
+    optax.lion,
+  ],
+)
 def test_a_step_that_is_not_finite_leaves_no_trace(name):
   optimizer, broken = make_optimizer(settings(name=name), lambda n: 0.1 + 0.1 * n), layers(1)
   broken["down"]["bias"][3] = np.inf

@@ -1,12 +1,12 @@
 """The keys of pretraining, and those of LinkBERT's pairs and XLNet's objective."""
 
-from plmx.config.setting import FRACTION, SHARE, Setting, at_least, one_of
+from plmx.config.setting import FRACTION, POSITIVE, SHARE, Setting, at_least, one_of
 
 SETTINGS = {
   "task.objective": Setting(
     str,
     "masked",
-    "How the chosen tokens are predicted: `masked`, or XLNet's `permutation`.",
+    "How the chosen tokens are predicted: `masked`, XLNet's `permutation` or ELECTRA's `replaced`.",
     is_code=True,
   ),
   "task.pair_loss": Setting(
@@ -23,6 +23,13 @@ SETTINGS = {
     0.15,
     "The share predicted; XLNet's 1/K. `masked` hides 80% of them and replaces 10%.",
     SHARE,
+  ),
+  "data.eval_mask_rate": Setting(
+    float,
+    0.15,
+    "For `masked`: the share predicted in held-out rows, so that all recipes have one measure.",
+    SHARE,
+    may_change=True,
   ),
   "data.max_predictions": Setting(
     int, None, "The most predictions in a row. Unset: the rate times the length.", at_least(1)
@@ -48,6 +55,27 @@ SETTINGS = {
   "data.eval_rows": Setting(int, 2048, "The most held-out rows in an evaluation.", at_least(1)),
 }
 
+
+RAMPS = {
+  "data.first_batch_size": Setting(
+    int, None, "The first steps' rows, which double until they reach `batch_size`.", at_least(1)
+  ),
+  "data.growth_steps": Setting(int, 0, "The steps that this takes.", at_least(0)),
+  "data.first_mask_rate": Setting(
+    float, None, "The first step's mask rate, which moves linearly to `data.mask_rate`.", SHARE
+  ),
+  "data.mask_steps": Setting(int, 0, "The steps that this takes.", at_least(0)),
+}
+
+ELECTRA = {
+  "task.generator_width": Setting(
+    float, 0.25, "The generator's heads and width, as a share of the encoder's.", POSITIVE
+  ),
+  "task.generator_depth": Setting(float, 1.0, "The same for its layers.", POSITIVE),
+  "task.detection_weight": Setting(
+    float, 50.0, "Of the encoder's loss, where the generator's has the weight 1.", POSITIVE
+  ),
+}
 
 LINKBERT = {
   "data.link_graph": Setting(

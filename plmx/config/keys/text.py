@@ -154,6 +154,30 @@ BLOCK = {
   ),
 }
 
+OWN_MODULES = {
+  "model.attention_module": Setting(
+    object, None, "Your own Flax module in place of each layer's attention.", is_code=True
+  ),
+  "model.mlp_module": Setting(object, None, "The same for its MLP.", is_code=True),
+  "model.norm_module": Setting(object, None, "The same for every LayerNorm.", is_code=True),
+}
+BLOCK |= OWN_MODULES
+
+TEACHER = {
+  "task.teacher": Setting(
+    object,
+    None,
+    "A model with the run's vocabulary and head, whose outputs are learned beside the targets. "
+    "It brings its tokenizer if nothing else does.",
+  ),
+  "task.teacher_weight": Setting(
+    float, 1.0, "Of that loss, where the targets' has the weight 1.", POSITIVE
+  ),
+  "task.teacher_temperature": Setting(
+    float, 2.0, "Both models' logits are divided by this.", POSITIVE
+  ),
+}
+
 INIT_FROM = {
   "init_from": Setting(
     object,
@@ -181,7 +205,8 @@ DATA = {
     None,
     "A prepared corpus, or raw files, which are prepared on first use and cached. "
     "Several, with commas between them, are mixed. Unset: the built-in sample. In "
-    "fine-tuning: a task file, a folder of train, dev and test files, or tfds://NAME.",
+    "fine-tuning: a task file, a folder of train, dev and test files, or tfds://NAME. In Python, "
+    "also a list of texts or records, a data frame or a `datasets.Dataset`.",
     may_change=True,
   ),
   "data.weights": Setting(

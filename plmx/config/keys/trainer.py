@@ -1,6 +1,15 @@
 """The keys of every run."""
 
-from plmx.config.setting import BELOW_ONE, FRACTION, POSITIVE, Rule, Setting, at_least, one_of
+from plmx.config.setting import (
+  BELOW_ONE,
+  FRACTION,
+  POSITIVE,
+  Rule,
+  Setting,
+  at_least,
+  one_of,
+  own_or_one_of,
+)
 
 DEFAULT_STEPS, DEFAULT_RATE = 1000, 1e-4
 _AXIS = Rule(lambda size: size == -1 or size >= 1, "at least 1, or -1 for the remaining devices")
@@ -12,7 +21,11 @@ SETTINGS = {
   ),
   "seed": Setting(int, 0, "Decides the weights, the order of rows, masks and dropout.", _SEED),
   "steps": Setting(
-    int, None, "Optimizer steps. Unset: as many as `epochs` needs, or else 1,000.", at_least(1)
+    int,
+    None,
+    "Optimizer steps. Unset: as many as `epochs` needs, or else 1,000. Raise it to train for "
+    "longer.",
+    at_least(1),
   ),
   "epochs": Setting(float, None, "Passes over the training rows. A set `steps` wins.", POSITIVE),
   "batch_size": Setting(int, 32, "Rows in a step, over all devices.", at_least(1)),
@@ -60,6 +73,13 @@ SETTINGS = {
     at_least(0),
     may_change=True,
   ),
+  "tracker": Setting(
+    str,
+    None,
+    "Also send the settings and each logged step to Weights & Biases or MLflow.",
+    one_of("wandb", "mlflow"),
+    may_change=True,
+  ),
   "profile_steps": Setting(
     int,
     0,
@@ -88,10 +108,14 @@ SETTINGS = {
     may_change=True,
   ),
   "optimizer.name": Setting(
-    str,
+    object,
     "adamw",
-    "`lamb_nezha` is the form in NEZHA's code; it needs far lower rates than `lamb`.",
-    one_of("adamw", "lamb", "lamb_nezha", "sgd", "momentum", "adagrad", "rmsprop"),
+    "`lamb_nezha` is the form in NEZHA's code; it needs far lower rates than `lamb`. Your own is a "
+    "function from the schedule to an optax transformation.",
+    own_or_one_of(
+      "adamw", "stable_adamw", "muon", "lamb", "lamb_nezha", "sgd", "momentum", "adagrad", "rmsprop"
+    ),
+    is_code=True,
   ),
   "optimizer.learning_rate": Setting(
     float,
@@ -100,10 +124,16 @@ SETTINGS = {
     at_least(0),
   ),
   "optimizer.schedule": Setting(
-    str,
+    object,
     "linear",
-    "How the rate falls to 0 after the warm-up. `sqrt` is 1 less the root of the progress.",
-    one_of("linear", "cosine", "sqrt", "constant"),
+    "How the rate falls to 0 after the warm-up. `sqrt` is 1 less the root of the progress, and "
+    "`wsd` stays at the peak until a last, linear fall. Your own is a function from the step to "
+    "the rate.",
+    own_or_one_of("linear", "cosine", "sqrt", "constant", "wsd"),
+    is_code=True,
+  ),
+  "optimizer.decay_fraction": Setting(
+    float, 0.2, "For `wsd`: the share of `steps` in which the rate falls.", FRACTION
   ),
   "optimizer.warmup_steps": Setting(int, None, "Steps of linear warm-up.", at_least(0)),
   "optimizer.warmup_fraction": Setting(
@@ -127,6 +157,15 @@ SETTINGS = {
   "optimizer.epsilon": Setting(float, 1e-6, "Guards the division by that average.", POSITIVE),
   "optimizer.bias_correction": Setting(
     bool, True, "For `adamw`. BERT's code has none, so its early steps are up to 6.6 times larger."
+  ),
+  "optimizer.muon_momentum": Setting(
+    float, 0.95, "For `muon`: the decay of the matrices' momentum.", BELOW_ONE
+  ),
+  "optimizer.muon_scale": Setting(
+    float,
+    0.2,
+    "For `muon`: the root mean square of a matrix's step, over the rate. AdamW's is about 0.2.",
+    POSITIVE,
   ),
   "mesh.data": Setting(int, -1, "Devices that each hold all weights.", _AXIS, may_change=True),
   "mesh.fsdp": Setting(

@@ -38,7 +38,7 @@ class SamplerConfig:
   seq_len: int
   pairs: type[PairScheme]
   masking: Masking
-  mask_rate: float = 0.15
+  mask_rate: float = 0.15  # The highest that rows are asked for.
   max_predictions: int | None = None
   short_rate: float = 0.1
   pair_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -51,12 +51,18 @@ class SamplerConfig:
       seq_len=data.seq_len,
       pairs=pairs,
       masking=plugins.load("data.masking", data.masking, MASKING),
-      mask_rate=data.mask_rate,
+      mask_rate=max(data.mask_rate, data.first_mask_rate or 0),
       max_predictions=data.max_predictions,
       short_rate=data.short_rate,
       pair_options=pairs.options_from(data),
       annotator=annotator,
     )
+
+  def at_rate(self, rate: float) -> "SamplerConfig":
+    """A limit on the predictions belongs to its own rate."""
+    if rate == self.mask_rate:
+      return self
+    return dataclasses.replace(self, mask_rate=rate, max_predictions=None)
 
   @property
   def num_predictions(self) -> int:
@@ -83,14 +89,17 @@ class Sampler:
   def rows_per_epoch(self) -> int:
     return len(self.pairs.chunks)
 
-  def rows(self, counters: Int[np.ndarray, "B"]) -> dict[str, np.ndarray]:
+  def rows(
+    self, counters: Int[np.ndarray, "B"], mask_rate: float | None = None
+  ) -> dict[str, np.ndarray]:
     """The rows at these places in the stream."""
     random, length = RowRandom.of(self._seed, counters), self._config.seq_len
     chunks = self.pairs.chunks[shuffled(self._seed, counters, self.rows_per_epoch)]
     segments = self.pairs.draw(chunks, random)
     rows = self.layout.assemble(self._corpus.tokens, segments.spans, length)
     columns = np.arange(length, dtype=np.int32)
-    corrupted = self._corrupt(rows.ids, self._choose(rows, random), random)
+    chosen = self._choose(rows, random, mask_rate or self._config.mask_rate)
+    corrupted = self._corrupt(rows.ids, chosen, random)
     documents = self.pairs.documents
     if documents.is_held_out:  # B may be from a training document, whose words must not be scored.
       sources = np.take_along_axis(rows.sources, corrupted["target_positions"], axis=1)
@@ -112,13 +121,11 @@ class Sampler:
   def _documents_at(self, places: Int[np.ndarray, "B N"]) -> Int[np.ndarray, "B N"]:
     return (np.searchsorted(self._corpus.token_bounds, places, side="right") - 1).astype(np.int32)
 
-  def _choose(self, rows: Rows, random: RowRandom) -> Bool[np.ndarray, "B L"]:
+  def _choose(self, rows: Rows, random: RowRandom, rate: float) -> Bool[np.ndarray, "B L"]:
     config, allowed = self._config, rows.sources >= 0
     word_starts = self._corpus.word_starts[rows.sources] | ~np.roll(allowed, 1, axis=1)
     word_starts[:, 0] = True
-    budget = np.clip(
-      np.rint(config.mask_rate * rows.lengths).astype(int), 1, config.num_predictions
-    )
+    budget = np.clip(np.rint(rate * rows.lengths).astype(int), 1, config.num_predictions)
     candidates = Candidates(
       rows.ids, allowed, word_starts & allowed, budget, rows.sources, self._corpus
     )
@@ -167,11 +174,13 @@ class Mixture:
     places = np.flatnonzero(self._turns == turns[self._owners])
     return int((periods[self._owners[places]] * len(self._owners) + places).min())
 
-  def rows(self, counters: Int[np.ndarray, "B"]) -> dict[str, np.ndarray]:
+  def rows(
+    self, counters: Int[np.ndarray, "B"], mask_rate: float | None = None
+  ) -> dict[str, np.ndarray]:
     periods, places = np.divmod(counters, len(self._owners))
     owners = self._owners[places]
     own_counters = periods * self._counts[owners] + self._turns[places]
-    parts = [self._sources[n].rows(own_counters[owners == n]) for n in np.unique(owners)]
+    parts = [self._sources[n].rows(own_counters[owners == n], mask_rate) for n in np.unique(owners)]
     order = np.argsort(np.argsort(owners, kind="stable"))
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 

@@ -14,7 +14,7 @@ from plmx.data.tokenizers import Tokenizer
 from plmx.interop.hf import bert, deberta, ernie, prompts
 from plmx.interop.hf.family import OUR_KEY, Family, HeadClass, Json, Weight, linear, norm
 from plmx.kernels.positions import log_buckets
-from plmx.models.config import EncoderConfig
+from plmx.models.config import OWN_CODE, EncoderConfig
 
 _PREFIX = "plmx."
 _MODULE = "modeling_plmx"
@@ -55,7 +55,7 @@ def write(
 def _structure(config: EncoderConfig, tokenizer: Tokenizer) -> dict[str, Any]:
   structure = {
     **config.positions._asdict(),
-    **config.block._asdict(),
+    **{name: value for name, value in config.block._asdict().items() if name not in OWN_CODE},
     "embedding_size": config.embedding_width,
     "windows": config.windows,
     "reads_types": config.reads_types,

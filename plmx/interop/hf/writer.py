@@ -45,10 +45,9 @@ _OTHER_FORMATS = "Export it as onnx or orbax."
 
 def _family(model: SavedModel) -> Family:
   cfg = model.config
-  if model.custom_attention:
+  if model.own_code:
     raise Error(
-      f"{model.source} has an attention function of its own, which transformers would leave out. "
-      f"{_OTHER_FORMATS}"
+      f"{model.source} has code of its own, which transformers would leave out. {_OTHER_FORMATS}"
     )
   for family in FAMILIES:
     fits = family.has_block(cfg) and (family.takes_parts or not (cfg.prompts or cfg.entities))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.special
@@ -20,6 +21,7 @@ from plmx.data.task_rows import TaskRows
 from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error
 from plmx.models.heads import Head, Outputs
+from plmx.tasks import teacher
 from plmx.tasks.base import Batch
 from plmx.tasks.finetuning import sample
 from plmx.tasks.finetuning.kind import Prediction, SequenceKind, choose_labels
@@ -140,6 +142,13 @@ class Multilabel(SequenceKind):
 
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     return optax.sigmoid_binary_cross_entropy(outputs["logits"], batch["targets"]).mean(1)
+
+  def divergence(
+    self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
+  ) -> Float[Array, "B"]:
+    # Each label is a choice between on and off.
+    ours, theirs = (jnp.stack([x["logits"], 0 * x["logits"]], -1) for x in (outputs, taught))
+    return teacher.divergence(ours, theirs, temperature).mean(1)
 
   def is_on(self, logits: Float[np.ndarray, "*N C"]) -> Bool[np.ndarray, "*N C"]:
     return logits > 0

@@ -21,6 +21,7 @@ from plmx.errors import Error
 from plmx.files import PathLike
 from plmx.models.heads import TRAINED_HERE, Head, HeadedModel, Outputs
 from plmx.models.layers import RowKeys
+from plmx.tasks import teacher
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.text import tokens_of
 
@@ -123,6 +124,12 @@ class Kind(abc.ABC):
   @abc.abstractmethod
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     """Each row's sum."""
+
+  def divergence(
+    self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
+  ) -> Float[Array, "B"]:
+    """The same for a teacher's outputs in place of the targets. It is 0 where the two agree."""
+    return teacher.divergence(outputs["logits"], taught["logits"], temperature)
 
   def weight(self, batch: Batch) -> Float[Array | np.ndarray, "B"]:
     """How many terms each of those sums has. It is also asked on the host."""

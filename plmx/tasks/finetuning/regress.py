@@ -54,6 +54,11 @@ class Regress(SequenceKind):
     _, deviation = scale_of(self.head)
     return ((outputs["logits"][:, 0] - batch["targets"]) / deviation) ** 2
 
+  def divergence(
+    self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
+  ) -> Float[Array, "B"]:
+    return self.loss(outputs, {"targets": taught["logits"][:, 0]})
+
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [{"score": score} for score in reduced[:, 0].tolist()]
 

@@ -19,6 +19,7 @@ from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error
 from plmx.models.heads import Head, HeadedModel, Outputs
 from plmx.models.layers import RowKeys
+from plmx.tasks import teacher
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.finetuning import answer_metrics, sample, span_heads
 from plmx.tasks.finetuning.kind import Kind, Prediction
@@ -180,6 +181,11 @@ class Span(Kind):
 
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     return outputs["loss"]
+
+  def divergence(
+    self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
+  ) -> Float[Array, "B"]:
+    return teacher.divergence(outputs["bounds"], taught["bounds"], temperature).mean(1)
 
   def postprocess(self, outputs: Outputs, batch: Batch) -> Tree:
     """Each window's best span, as places in the pieces."""

@@ -1,7 +1,8 @@
 """BERT's and XLNet's ways to score spans, behind one signature.
 
 Each gives a row's `loss`, its K likeliest `starts`, the `span_scores` and `probabilities` of each
-of those with every end, and `null`, which is high if the row holds no answer.
+of those with every end, and `null`, which is high if the row holds no answer. `bounds` are the
+log-probabilities of the start and the end that the loss reads.
 """
 
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ def _independent(module: Any, inputs: SpanInputs) -> Outputs:
   starts = _top_starts(logits[0], inputs, _INDEPENDENT_STARTS)
   return {
     "loss": -(_at(first, inputs.gold[:, :1]) + _at(last, inputs.gold[:, 1:]))[:, 0] / 2,
+    "bounds": jnp.stack([first, last], 1),
     "starts": starts,
     "span_scores": _at(logits[0], starts)[..., None] + logits[1][:, None],
     "probabilities": _at(chances[0], starts)[..., None] * chances[1][:, None],
@@ -70,12 +72,14 @@ def _conditional(module: Any, inputs: SpanInputs) -> Outputs:
     return _log_softmax(module.end_logits(states, starts), allowed[:, None])
 
   start, end = inputs.gold[:, :1], inputs.gold[:, 1:]
-  likelihood = (_at(first, start) + _at(ends_after(start)[:, 0], end))[:, 0]
+  last = ends_after(start)[:, 0]
+  likelihood = (_at(first, start) + _at(last, end))[:, 0]
   null_loss = optax.sigmoid_binary_cross_entropy(null, start[:, 0] == inputs.class_positions)
   starts = _top_starts(first, inputs, heads.TOP_STARTS)
   span_scores = _at(first, starts)[..., None] + ends_after(starts)
   return {
     "loss": (null_loss - likelihood) / 2,
+    "bounds": jnp.stack([first, last], 1),
     "starts": starts,
     "span_scores": span_scores,
     "probabilities": jnp.exp(span_scores),

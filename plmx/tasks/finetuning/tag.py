@@ -19,6 +19,7 @@ from plmx.data.task_rows import Pieces, TaskRows, tokenize, windows
 from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error
 from plmx.models.heads import Head, Outputs
+from plmx.tasks import teacher
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.finetuning import sample
 from plmx.tasks.finetuning.kind import Kind, Prediction, choose_labels
@@ -131,6 +132,12 @@ class Tag(Kind):
     targets = batch["targets"]
     losses = optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], targets.clip(0))
     return losses.sum(1, where=_is_scored(batch) & (targets >= 0))
+
+  def divergence(
+    self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
+  ) -> Float[Array, "B"]:
+    by_token = teacher.divergence(outputs["logits"], taught["logits"], temperature)
+    return by_token.sum(1, where=_is_scored(batch) & (batch["targets"] >= 0))
 
   def postprocess(self, outputs: Outputs, batch: Batch) -> Tree:
     logits = outputs["logits"]

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log, plugins
-from plmx.checkpoints.label_layer import labels_to_keep
+from plmx.checkpoints.label_layer import labels_to_keep, with_labels_of
+from plmx.checkpoints.saved_model import TEACHER
 from plmx.config.defaults import Config
 from plmx.config.flat import to_plain
 from plmx.data.buckets import (
@@ -32,6 +33,7 @@ from plmx.models.heads import TRAINED_HERE, Head, HeadedModel, module_for, new_p
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.finetuning.kind import Kind
 from plmx.tasks.finetuning.splits import Splits, load_splits
+from plmx.tasks.teacher import Teacher, unpacked
 from plmx.tasks.text import TextTask, new_tokenizer
 
 _ALWAYS_SAVED = ("data.seq_len", "data.text_columns", "data.label_column")
@@ -80,6 +82,8 @@ class FineTuning(TextTask):
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
       config.model.vocab_size = tokenizer.vocab_size
     self.kind = kind(tokenizer, self._new_head(kind, splits, tokenizer))
+    if self.teacher:
+      self.teacher = self._with_our_labels(self.teacher)
     self._train = self._encode(splits.train, "the training examples", training=True)
     self._dev = self._scored = self._encode(splits.dev, "the dev examples")
     self._test = self._encode(splits.test, "the test examples") if splits.test else None
@@ -132,6 +136,16 @@ class FineTuning(TextTask):
     options = {**saved, **head.options, **measured, TRAINED_HERE: True}
     return dataclasses.replace(head, labels=labels, options=options)
 
+  def _with_our_labels(self, teacher: Teacher) -> Teacher:
+    if not (model := with_labels_of(teacher.model, self.head)):
+      theirs = teacher.model.head
+      raise teacher.refusal(
+        f"whose {theirs.kind} head for {listed(theirs.labels) or 'no labels'} does not fit this "
+        f"{self.head.kind} head for {listed(self.head.labels) or 'no labels'}",
+        "Fine-tune it on this task first.",
+      )
+    return dataclasses.replace(teacher, model=model)
+
   def _encode(self, examples: list[Any], name: str, training: bool = False) -> Encoded:
     examples = self.kind.prepare(self.config, examples, training)
     rows = self.kind.encode(examples)
@@ -157,17 +171,22 @@ class FineTuning(TextTask):
     return module_for(self.encoder_config, self.head)
 
   def init(self, key: PRNGKeyArray) -> Parameters:
-    return Parameters(new_params(self.module, key))
+    return self.with_teacher(new_params(self.module, key))
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
     weight = batch["mean_weight"] if "mean_weight" in batch else self.kind.weight(batch)
-    return {"loss": weight * batch["is_real"]}
+    return dict.fromkeys(("loss", "teacher_loss"), weight * batch["is_real"])
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
     outputs = self.kind.apply(
       self.module, params, batch, batch["keys"] if context.training else None
     )
     losses = {"loss": self.kind.loss(outputs, batch) * batch["is_real"]}
+    if (teacher := self.teacher) and context.training:
+      module = module_for(teacher.encoder_config(self.encoder_config), teacher.model.head)
+      taught = self.kind.apply(module, context.frozen[TEACHER], unpacked(batch), None)
+      by_row = self.kind.divergence(outputs, taught, batch, teacher.temperature)
+      losses["teacher_loss"] = teacher.weight * by_row * batch["is_real"]
     return Output(
       losses, outputs=None if context.training else self.kind.postprocess(outputs, batch)
     )
@@ -225,11 +244,12 @@ class FineTuning(TextTask):
 
 
 def is_worth_packing(config: Config, encoder: EncoderConfig, lengths: Int[np.ndarray, "N"]) -> bool:
-  """Never with a user's own kind or attention function, which may expect one sequence in a row."""
+  """Never with a user's own kind or attention, which may expect one sequence in a row."""
   data, size = config.data, config.batch_size
   if data.batching != "random" or data.buckets == 1 or len(lengths) < _LEAST_PACKED_BATCHES * size:
     return False
-  if plugins.is_custom(config.task.kind) or plugins.is_custom(config.model.attention):
+  own_code = config.task.kind, config.model.attention, config.model.attention_module
+  if any(map(plugins.is_custom, own_code)):
     return False
   try:
     encoder.check_packing()

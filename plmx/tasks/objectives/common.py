@@ -1,6 +1,8 @@
 """What the pretraining objectives share."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx import log
 from plmx.config.defaults import Config
+from plmx.config.flat import to_plain
+from plmx.data.pretraining.ramps import Ramps
 from plmx.data.pretraining.sampler import Annotator, RowSource
+from plmx.errors import Error
 from plmx.kernels.attention import MASK_VALUE
 from plmx.kernels.rowwise import word_losses
 from plmx.models.heads import LMOutput, PretrainingModel
@@ -27,6 +32,14 @@ def fit_batch_to_sample(config: Config, most_rows: int) -> None:
       f"to {smaller}."
     )
     config.batch_size = smaller
+
+
+def refuse_settings(config: Config, needed: Mapping[str, Any]) -> None:
+  """That the objective would ignore, unless they have these values."""
+  for key, value in needed.items():
+    if config[key] != value:
+      objective = to_plain(config.task.objective)
+      raise Error(f"task.objective={objective} has no use for {key}. Set {key}={value}.")
 
 
 def score_words(
@@ -53,9 +66,10 @@ class Extension:
   def start(self, train: RowSource, held_out: RowSource, eval_rows: int) -> None:
     """Once the samplers that the `annotator` serves have been made."""
     self.train, self.held_out, self.eval_rows = train, held_out, eval_rows
+    self.ramps = Ramps.of(self.config)
 
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
-    return self.train.rows(step * self.config.batch_size + rows)
+    return self.train.rows(self.ramps.rows_before(step) + rows, self.ramps.mask_rate(step))
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
     return self.held_out.rows(rows)

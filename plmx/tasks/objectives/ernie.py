@@ -121,7 +121,7 @@ class EntityDenoising(Extension):
     self._commonest, self._distinct = int(np.argmax(counts)), int(np.count_nonzero(counts))
 
   def _sample(self, step: int) -> tuple[Batch, Int[np.ndarray, "C"]]:
-    rows = super().batch(step, np.arange(self.config.batch_size))
+    rows = super().batch(step, np.arange(self.ramps.rows_in(step)))
     return rows, np.setdiff1d(rows["entities"], [-1])
 
   @functools.cached_property

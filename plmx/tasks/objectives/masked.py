@@ -7,14 +7,16 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from plmx.checkpoints.saved_model import TEACHER
 from plmx.config.defaults import Config
 from plmx.data.pretraining.sampler import SamplerConfig
-from plmx.models.heads import Head, PretrainingModel
+from plmx.models.heads import Head, LMOutput, PretrainingModel
 from plmx.models.layers import RowKeys
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import Corpora
 from plmx.tasks.objectives.common import Extension, fit_batch_to_sample, score_words
 from plmx.tasks.objectives.ernie import EntityDenoising
+from plmx.tasks.teacher import Teacher, divergence, unpacked
 from plmx.tasks.text import TextTask, tokens_of
 
 
@@ -28,12 +30,17 @@ class MaskedLM(TextTask):
     self.recipe = SamplerConfig.of(data, self.extension.annotator)
     self.corpora = Corpora(config, self.given_tokenizer)
     check_pairs = data.check_pairs and config.task.pair_loss
-    self._sampler, self._eval_sampler = self.corpora.samplers(self.recipe, config.seed, check_pairs)
+    self._sampler, self._eval_sampler = self.corpora.samplers(
+      self.recipe, config.seed, check_pairs, data.eval_mask_rate
+    )
     self.use_tokenizer(self.corpora.tokenizer, self._sampler.layout)
     self.train_rows = self._sampler.rows_per_epoch
     self.eval_rows = min(self._eval_sampler.rows_per_epoch, data.eval_rows)
     fit_batch_to_sample(config, self.train_rows)
     self.extension.start(self._sampler, self._eval_sampler, self.eval_rows)
+    self.largest_step = self.extension.ramps.growth_steps
+    if self.teacher and self.teacher.model.head.kind != "masked_lm":
+      raise self.teacher.refusal("which has no masked-LM head", "Choose a pretrained model.")
     encoder = self.encoder_config
     head = (
       self.recipe.num_predictions * encoder.hidden_size * (encoder.hidden_size + encoder.vocab_size)
@@ -54,7 +61,10 @@ class MaskedLM(TextTask):
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     batch = self.batch(0, np.arange(1))
-    return Parameters(self.module.init(key, *self._inputs(batch, None))["params"])
+    return self.with_teacher(self.module.init(key, *self._inputs(batch, None))["params"])
+
+  def rows_in(self, step: int) -> int:
+    return self.extension.ramps.rows_in(step)
 
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
     return self.extension.batch(step, rows)
@@ -69,7 +79,7 @@ class MaskedLM(TextTask):
     return self.extension.shared(None)
 
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
-    words = dict.fromkeys(("mlm_loss", "mlm_accuracy"), batch["is_target"].sum(1))
+    words = dict.fromkeys(("mlm_loss", "mlm_accuracy", "teacher_loss"), batch["is_target"].sum(1))
     pairs = {f"pair_recall_{name}": rows for name, rows in self._classes(batch).items()}
     return words | pairs | self.extension.weights(batch)
 
@@ -85,6 +95,8 @@ class MaskedLM(TextTask):
       result.logits, batch["targets"], batch["is_target"], self.tokenizer.vocab_size
     )
     losses, metrics = {"mlm_loss": loss}, {"mlm_accuracy": right}
+    if self.teacher and context.training:
+      losses["teacher_loss"] = self._teacher_loss(self.teacher, result, batch, context)
     if result.pair_logits is not None:
       logits, labels = result.pair_logits, batch["pair_labels"]
       learned = losses if self.config.task.pair_loss else metrics
@@ -94,6 +106,16 @@ class MaskedLM(TextTask):
         metrics |= {f"pair_share_{name}": rows, f"pair_recall_{name}": rows & is_right}
     more = self.extension.score(result, batch, context.shared)
     return Output({**losses, **more.losses}, {**metrics, **more.metrics})
+
+  def _teacher_loss(
+    self, teacher: Teacher, result: LMOutput, batch: Batch, context: Context
+  ) -> Float[Array, "B"]:
+    module = PretrainingModel(teacher.encoder_config(self.encoder_config), Head("masked_lm"))
+    inputs = tokens_of(unpacked(batch)), batch["target_positions"], batch["class_positions"]
+    taught: Any = module.apply({"params": context.frozen[TEACHER]}, *inputs)
+    ours, theirs = (x.word_logits[..., : self.tokenizer.vocab_size] for x in (result, taught))
+    by_target = divergence(ours, theirs, teacher.temperature)
+    return teacher.weight * by_target.sum(1, where=batch["is_target"])
 
   def fingerprints(self) -> Mapping[str, str]:
     return {**super().fingerprints(), **self.corpora.fingerprints()}

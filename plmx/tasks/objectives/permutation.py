@@ -26,7 +26,7 @@ from plmx.models.layers import RowKeys, Tokens
 from plmx.models.xlnet import Memory, Order
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.corpora import EVAL_SEED, Corpora
-from plmx.tasks.objectives.common import fit_batch_to_sample, score_words
+from plmx.tasks.objectives.common import fit_batch_to_sample, refuse_settings, score_words
 from plmx.tasks.text import TextTask
 
 _EARLIER = "earlier_"
@@ -74,6 +74,8 @@ def model_inputs(rows: Batch, reuse_len: int) -> tuple[Tokens, Order]:
 
 class PermutationLM(TextTask):
   def __init__(self, config: Config) -> None:
+    unused = dict.fromkeys(("task.teacher", "data.first_batch_size", "data.first_mask_rate"))
+    refuse_settings(config, unused)
     super().__init__(config)
     _check_mix(config)
     data = config.data
