@@ -3,7 +3,7 @@
 python -m plmx.main --config experiments/finetune.py:classify \
   --config.init_from=google-bert/bert-base-uncased --config.data.path=reviews.csv
 
-KIND is classify, regress, multilabel, tag, span, choice, entity_typing or relation.
+KIND is classify, regress, multilabel, tag, span, choice, rerank, entity_typing or relation.
 """
 
 from plmx.config import defaults

@@ -87,6 +87,8 @@ def _made_up(data, folder):
   _write(folder, "captions_val2014.json", json.dumps({"annotations": captions}))
   records = "".join(json.dumps({"_id": str(n), "text": x}) + "\n" for n, x in enumerate(texts))
   _write(folder, "scifact/corpus.jsonl scifact/queries.jsonl", records)
+  titled = ({"title": text[: len(text) // 2], "text": text} for text in texts)
+  support.write_jsonl(folder / "documents.jsonl", titled)
   _write(folder, "scifact/qrels/test.tsv", "query-id\tcorpus-id\tscore\n1\t1\t1\n2\t3\t1\n")
   links = re.findall(r"\[\[([A-Z][\w ]+)[|\]]", bz2.decompress((data / DUMP).read_bytes()).decode())
   titles = [title for title, _ in collections.Counter(links).most_common(3000)]

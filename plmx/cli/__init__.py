@@ -20,6 +20,7 @@ COMMANDS = {
   "predict": (inference.add_predict_flags, inference.run_predict),
   "evaluate": (inference.add_evaluate_flags, inference.run_evaluate),
   "embed": (inference.add_embed_flags, inference.run_embed),
+  "mine": (inference.add_mine_flags, inference.run_mine),
   "export": (inference.add_export_flags, inference.run_export),
 }
 

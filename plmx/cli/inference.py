@@ -1,6 +1,7 @@
 """The commands that take a trained model."""
 
 import functools
+import math
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from plmx.config.flags import boolean, positive
 from plmx.config.keys.finetuning import FORMATS
 from plmx.config.keys.promcse import POOLINGS
 from plmx.config.keys.text import OWN_MODULES
+from plmx.errors import Error
 
 # Settings that a model saves, and that a flag named after the last word may change.
 _SAVED_SETTINGS = {
@@ -92,6 +94,10 @@ def add_evaluate_flags(parser: ArgumentParser) -> None:
   embeddings.add_argument("--pooling", choices=POOLINGS, help="default: the model's, or else mean")
   embeddings.add_argument("--captions", metavar="FILE", help="COCO's captions, if --data is CxC")
   embeddings.add_argument("--report", metavar="X.html", help="also write the scores and their plot")
+  embeddings.add_argument("--rerank", metavar="MODEL", help="a cross-encoder for a search's hits")
+  embeddings.add_argument(
+    "--rerank_top", type=positive, default=100, metavar="K", help="how many (default: 100)"
+  )
 
 
 def run_evaluate(arguments: Namespace) -> Any:
@@ -108,6 +114,8 @@ def run_evaluate(arguments: Namespace) -> Any:
     pooling=arguments.pooling,
     captions=arguments.captions,
     report=arguments.report,
+    rerank=arguments.rerank,
+    rerank_top=arguments.rerank_top,
   )
   return evaluate.evaluate(arguments.task, request)
 
@@ -142,6 +150,46 @@ def run_embed(arguments: Namespace) -> Any:
   data, output = arguments.data, Path(arguments.output)
   how = arguments.pooling, arguments.normalize, _own_code(arguments), arguments.prompt_name
   return embed_file(arguments.model, data, output, *how, _file_options(arguments))
+
+
+def add_mine_flags(parser: ArgumentParser) -> None:
+  _add_model_flags(parser)
+  parser.add_argument(
+    "--data", required=True, metavar="PAIRS", help="queries with their positives, or a BEIR folder"
+  )
+  _add_file_flags(parser)
+  parser.add_argument("--output", required=True, metavar="X.jsonl", help="a new file")
+  parser.add_argument("--corpus", metavar="FILE", help="where to look (default: in --data)")
+  parser.add_argument(
+    "--negatives", type=positive, default=4, metavar="N", help="for each query (default: 4)"
+  )
+  parser.add_argument(
+    "--margin",
+    type=float,
+    default=0.05,
+    help="a negative scores at least this share lower than the positive (default: 0.05)",
+  )
+  parser.add_argument("--teacher", metavar="MODEL", help="a cross-encoder, whose scores are added")
+
+
+def run_mine(arguments: Namespace) -> Any:
+  """Find hard negatives for each query, and write a file to train on."""
+  from plmx.inference.mine import mine
+  from plmx.inference.model import load
+  from plmx.inference.search import CrossEncoder
+
+  if not math.isfinite(arguments.margin):
+    raise Error(f"--margin is {arguments.margin}. Give a share, such as 0.05.")
+  return mine(
+    load(arguments.model, **_own_code(arguments)),
+    arguments.data,
+    Path(arguments.output),
+    corpus=arguments.corpus,
+    options=_file_options(arguments),
+    count=arguments.negatives,
+    margin=arguments.margin,
+    teacher=CrossEncoder(load(arguments.teacher)) if arguments.teacher else None,
+  )
 
 
 def add_export_flags(parser: ArgumentParser) -> None:

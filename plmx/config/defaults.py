@@ -73,7 +73,7 @@ def graph() -> Config:
 
 def contrastive() -> Config:
   """Sentence embeddings from the encoder that `init_from` brings, or else from a new tiny BERT."""
-  files = {key: keys.finetuning.SETTINGS[key] for key in _FILE_KEYS}
+  files = {key: keys.finetuning.SETTINGS[key] for key in (*_FILE_KEYS, "data.label_column")}
   config = from_settings(TEXT | files | promcse.CONTRASTIVE)
   config.task.kind = "contrastive"
   config.model.encoder = "auto"

@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,9 @@ import rich.progress
 from plmx import log
 from plmx.interop.signature import ModelInputs
 
+_Item = TypeVar("_Item")
+_TEXTS_AT_ONCE = 16384  # Enough to fill most batches of every length.
+_CHARACTERS_AT_ONCE = 2**21
 _SHORTEST = 16
 _MANY_ROWS = 500  # Enough to deserve a progress bar, and every device.
 _ROWS_FOR_HALF_STEPS = 4000
@@ -39,6 +42,19 @@ def batch_size(length: int, num_rows: int) -> int:
   full = max(tokens // length, 1)
   small = max(full // _FEW_ROWS_SHARE, 1)
   return small if num_rows < full else full
+
+
+def blocks(items: Iterable[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+  """Of texts, by their `size` in characters or tokens, so that long ones take no more memory."""
+  block, total = list[_Item](), 0
+  for item in items:
+    block.append(item)
+    total += size(item)
+    if len(block) == _TEXTS_AT_ONCE or total >= _CHARACTERS_AT_ONCE:
+      yield block
+      block, total = [], 0
+  if block:
+    yield block
 
 
 def padded(rows: Sequence[Row], shape: tuple[int, int], pad_id: int) -> ModelInputs:

@@ -13,9 +13,8 @@ from plmx.data.corpus import Corpus, is_corpus
 from plmx.data.embeddings.passages import Passages
 from plmx.data.tables.records import Options
 from plmx.errors import Error
+from plmx.inference.batching import blocks
 from plmx.inference.model import Model, load, warn_of_cuts
-
-_TEXTS_AT_ONCE = 16384  # Enough to fill most batches of every length.
 
 
 def _count(passages: Passages, path: files.PathLike) -> int:
@@ -81,7 +80,7 @@ def embed_file(
     )
     items = _documents(corpus, model) if corpus else _named(passages)
     cut = 0
-    while part := list(itertools.islice(items, _TEXTS_AT_ONCE)):
+    for part in blocks(items, lambda item: len(item[1])):
       names, texts = zip(*part, strict=True)
       vectors, more = embed(texts, chosen, prompt)
       array.write(vectors.astype("<f4").tobytes())

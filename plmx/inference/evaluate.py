@@ -1,7 +1,7 @@
 """`plmx evaluate`. A fine-tuned head is scored as its task says, and the rest by `SCORERS`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,18 @@ import numpy as np
 
 from plmx import charts, files, log
 from plmx.checkpoints import graph_run
-from plmx.data.embeddings.benchmark import Benchmark
-from plmx.data.embeddings.retrieval import is_retrieval, read_retrieval
+from plmx.data.embeddings.retrieval import Collection, is_retrieval
 from plmx.data.embeddings.similarity import read_similarity
 from plmx.data.knowledge.answers import Answers, Ranking
 from plmx.data.knowledge.triples import Graph, Triples, read_triples
 from plmx.data.tables.records import Options
 from plmx.data.task_rows import sampled_ids
 from plmx.errors import Error
-from plmx.inference.model import Model, warn_of_cuts
+from plmx.inference.model import Model, load
 from plmx.inference.predict import Predictor
+from plmx.inference.search import CrossEncoder, score_search, vectors_of
+from plmx.models.pooling import Pooling
 from plmx.models.transe import TransE
-from plmx.tasks.embedding_inputs import prompted
 
 Scores = dict[str, Any]
 _DISTANCES_AT_ONCE = 2**22
@@ -38,6 +38,8 @@ class Request:
   pooling: str | None
   captions: str | None = None
   report: str | None = None
+  rerank: str | None = None  # A cross-encoder.
+  rerank_top: int = 100
 
 
 def _score_head(task: str | None, request: Request) -> Scores:
@@ -57,7 +59,7 @@ def _is_cross_encoder(request: Request) -> bool:
   return reads_pairs and not saved.pooling and not request.pooling
 
 
-def _score_embeddings(request: Request, benchmark: Benchmark) -> Scores:
+def _embedder(request: Request, texts: Sequence[str]) -> tuple[Model, Pooling]:
   if _is_cross_encoder(request):
     raise Error(
       f"{request.source} scores texts with a head, as a cross-encoder does, and was not trained to "
@@ -65,22 +67,29 @@ def _score_embeddings(request: Request, benchmark: Benchmark) -> Scores:
       "its encoder all the same, add --pooling mean."
     )
   model = request.load()
-  model.tokenizer.check_known(sampled_ids(model.tokenizer, benchmark.texts), request.data)
-  pooling = model.pooling(request.pooling)
+  model.tokenizer.check_known(sampled_ids(model.tokenizer, texts), request.data)
+  return model, model.pooling(request.pooling)
+
+
+def _reported(
+  request: Request, score: Callable[[], tuple[Scores, Sequence[charts.Plot]]]
+) -> Scores:
+  """The report's place is checked before the long work."""
   with files.new_file(Path(request.report)) if request.report else nullcontext() as draft:
-    benchmark = prompted(benchmark, pooling)
-    vectors, cut = model.embed_counting_cuts(benchmark.texts, pooling)
-    warn_of_cuts(cut, len(vectors), pooling)
-    scores = benchmark.score(vectors)
+    scores, plots = score()
     if draft:
-      body = charts.table(scores) + charts.plotted(benchmark.plots(vectors))
+      body = charts.table(scores) + charts.plotted(plots)
       draft.write_text(charts.page(f"{request.source} on {request.data}", body), "utf-8")
   return scores
 
 
 def _score_retrieval(request: Request) -> Scores:
-  """How well an embedding's cosines find the relevant documents."""
-  return _score_embeddings(request, read_retrieval(request.data, "test", request.options.encoding))
+  """How well an embedding finds the relevant documents."""
+  collection = Collection(request.data, "test", request.options.encoding)
+  model, pooling = _embedder(request, [text for pair in collection.pairs for text in pair])
+  judge = CrossEncoder(load(request.rerank)) if request.rerank else None
+  top = request.rerank_top
+  return _reported(request, lambda: (score_search(model, pooling, collection, judge, top), ()))
 
 
 def _score_similarity(request: Request) -> Scores:
@@ -90,7 +99,13 @@ def _score_similarity(request: Request) -> Scores:
   if gives_scores and not Path(request.data).is_dir():
     log.info(f"{request.source} is a cross-encoder, so its head scores each pair.")
     return _score_head("regress", request)
-  return _score_embeddings(request, benchmark)
+  model, pooling = _embedder(request, benchmark.texts)
+
+  def score() -> tuple[Scores, Sequence[charts.Plot]]:
+    vectors = np.concatenate([*vectors_of(model, pooling, benchmark.texts, pooling.prompt())])
+    return benchmark.score(vectors), benchmark.plots(vectors)
+
+  return _reported(request, score)
 
 
 def _numbered_triples(graph: Graph, request: Request) -> Triples:
@@ -140,6 +155,8 @@ def _own_task(request: Request) -> str | None:
 
 def evaluate(task: str | None, request: Request) -> Scores:
   name = task or _own_task(request)
+  if request.rerank and name != "retrieval":
+    raise Error("--rerank is for a search. Add --task retrieval, or leave it out.")
   if name in SCORERS:
     return SCORERS[name](request)
   return _score_head(task, request)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from plmx import files, log
 from plmx.checkpoints.saved_model import SavedModel
 from plmx.errors import Error
-from plmx.inference.batching import Row, bucket_length, padded, run_in_buckets
+from plmx.inference.batching import Row, blocks, bucket_length, padded, run_in_buckets
 from plmx.inference.predict import Predictor
 from plmx.interop.export import export
 from plmx.interop.signature import ModelInputs, encoder_inputs, matmul_precision
@@ -23,8 +23,6 @@ from plmx.models.layers import INSIDE, MAPS, Tokens
 from plmx.models.pooling import Pooling, pool
 from plmx.tasks.embedding_inputs import layout_after
 from plmx.train import hardware
-
-_TEXTS_AT_ONCE = 4096
 
 # Traced functions of (module, tokens, class_positions), and then any arguments of their own.
 Method = Callable[..., Any]
@@ -244,8 +242,7 @@ class Model:
   ) -> tuple[Float[np.ndarray, "N D"], int]:
     """The vectors, and how many texts were longer than the pooling's `max_length`."""
     ids: list[np.ndarray] = []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-      some = [prompt + text for text in texts[start : start + _TEXTS_AT_ONCE]]
+    for some in blocks((prompt + text for text in texts), len):
       ids += [np.array(row.ids, np.int32) for row in self.tokenizer.encode_plain(some)]
     return self.embed_tokens(ids, pooling)
 

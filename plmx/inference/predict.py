@@ -101,6 +101,10 @@ class Predictor:
         parts.append(jax.tree.map(operator.itemgetter(slice(len(chosen))), jax.device_get(reduced)))
     return jax.tree.map(lambda *pieces: np.concatenate(pieces)[np.argsort(rows.by_length)], *parts)
 
+  def outputs(self, examples: Sequence[Any]) -> Tree:
+    """What the kind's predictions are made from, for each row."""
+    return self._run(with_entities(self.kind.encode(examples), self._knowledge, "the input"))
+
   def predict(self, examples: Sequence[Any]) -> Iterator[Prediction]:
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
       some = examples[start : start + _EXAMPLES_AT_ONCE]

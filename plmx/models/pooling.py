@@ -52,7 +52,7 @@ class Pooling(NamedTuple):
     return min(self.dimensions or hidden_size, hidden_size)
 
 
-def _unit(vectors: Float[Array, "B D"]) -> Float[Array, "B D"]:
+def unit(vectors: Float[Array, "*N D"]) -> Float[Array, "*N D"]:
   return vectors / jnp.sqrt(jnp.maximum((vectors**2).sum(-1, keepdims=True), 1e-24))
 
 
@@ -73,6 +73,6 @@ def pool(
     total = sum(jnp.where(real, states[n].astype(jnp.float32), 0).sum(1) for n in layers)
     vectors = total / (len(layers) * jnp.maximum(real.sum(1), 1))
   if pooling.normalize:
-    vectors = _unit(vectors)
+    vectors = unit(vectors)
   vectors = vectors[:, : pooling.dimensions]
-  return _unit(vectors) if pooling.renormalize else vectors
+  return unit(vectors) if pooling.renormalize else vectors

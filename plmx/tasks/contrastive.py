@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log
 from plmx.charts import Plot
@@ -20,7 +21,6 @@ from plmx.data.embeddings.benchmark import Benchmark
 from plmx.data.random import RowRandom
 from plmx.data.task_rows import TaskRows, sampled_ids, tokenize
 from plmx.errors import Error
-from plmx.kernels.attention import MASK_VALUE
 from plmx.kernels.dropout import fold_in
 from plmx.models.encoder import make_encoder
 from plmx.models.layers import Linear
@@ -28,6 +28,13 @@ from plmx.models.pooling import Pooling, pool
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.contrastive_data import load_data
 from plmx.tasks.embedding_inputs import embedding_rows, prompted
+from plmx.tasks.embedding_losses import (
+  anchor_losses,
+  find_negatives,
+  is_given,
+  ranking_loss,
+  teacher_losses,
+)
 from plmx.tasks.text import TOKEN_INPUTS, TextTask, tokens_of
 
 _INPUTS = (*TOKEN_INPUTS, "class_positions")
@@ -39,6 +46,7 @@ class Contrastive(TextTask):
     data, task = config.data, config.task
     self._data = load_data(config, self.given_tokenizer)
     self.use_tokenizer(self._data.tokenizer, self._data.tokenizer.layout(1))
+    self._has_scored_pairs = self._data.scores is not None and self._data.scores.ndim == 1
     self._resolve(len(self._data.views))
     self._check_known()
     views = self._training_rows()
@@ -66,12 +74,12 @@ class Contrastive(TextTask):
     """If the model has prompts for search, an anchor is a query, and the others are documents."""
     pooling, seq_len, count = self.pooling, self.config.data.seq_len, len(self._data.views)
     query, document = pooling.search_prompts
-    is_search = count > 1 and (query or document)
-    prompts = [query, document, document] if is_search else [pooling.prompt()] * count
+    is_search = count > 1 and (query or document) and not self._has_scored_pairs
+    prompts = [query, *[document] * (count - 1)] if is_search else [pooling.prompt()] * count
     length = min(seq_len, pooling.max_length or seq_len)
     views = [
       embedding_rows(view, self.tokenizer, length, prompt)
-      for view, prompt in zip(self._data.views, prompts, strict=False)
+      for view, prompt in zip(self._data.views, prompts, strict=True)
     ]
     is_cut = [
       (v.spans.stops - v.spans.starts)[:, 0] < v.pieces.stops - v.pieces.starts for v in views
@@ -98,6 +106,9 @@ class Contrastive(TextTask):
         f"task.hinge_weight is {task.hinge_weight}, but the data has no hard negatives. Give "
         "triplets or an NLI file, or set task.hinge_weight=0."
       )
+    width = self.pooling.width(model.hidden_size)
+    if not all(isinstance(n, int) and 0 < n <= width for n in task.matryoshka or ()):
+      raise Error(f"task.matryoshka is {task.matryoshka}. Give whole numbers from 1 to {width}.")
     if num_views == 1 and not (model.dropout or model.attention_dropout):
       raise Error("Without dropout, a sentence's two views are the same. Raise model.dropout.")
     if not (task.train_encoder or has_prompts or task.pooling == "pooler"):
@@ -124,7 +135,10 @@ class Contrastive(TextTask):
   def pooling(self) -> Pooling:
     """An embedder keeps its normalisation, length limit, prompts and dimensions."""
     task, own = self.config.task, self._inherited_pooling or Pooling()
-    return own._replace(kind=task.pooling, max_length=task.max_length or own.max_length)
+    given = {"query": task.query_prompt, "document": task.document_prompt}
+    prompts = dict(own.prompts) | {name: text for name, text in given.items() if text is not None}
+    max_length = task.max_length or own.max_length
+    return own._replace(kind=task.pooling, max_length=max_length, prompts=tuple(prompts.items()))
 
   @property
   def _inherited_pooling(self) -> Pooling | None:
@@ -169,19 +183,32 @@ class Contrastive(TextTask):
     if not context.training:
       return Output(outputs=self._embed(params, batch, None, self.pooling))
     count, views = batch["texts"].shape
-    rows = {name: x.reshape(count * views, *x.shape[2:]) for name, x in batch.items() if x.ndim > 1}
+    rows = {name: batch[name].reshape(count * views, *batch[name].shape[2:]) for name in _INPUTS}
     keys = fold_in(batch["keys"][:, None], jnp.arange(views)).reshape(-1)
     kind = "pooler" if "pooler" in params else self.pooling.kind
     vectors = self._embed(params, rows, keys, Pooling(kind, dimensions=self.pooling.dimensions))
-    return Output(outputs=(vectors.reshape(count, views, -1), batch["texts"], batch["is_real"]))
+    about = {name: batch[name] for name in ("texts", "is_real", "scores") if name in batch}
+    return Output(outputs=(vectors.reshape(count, views, -1), about))
 
   def couple(self, outputs: Tree) -> Mapping[str, Float[Array, ""]]:
-    (vectors, texts, is_real), task = outputs, self.config.task
+    """Each loss is summed over the whole vectors and their first `task.matryoshka` numbers."""
+    vectors, rows = outputs
+    widths = dict.fromkeys((vectors.shape[-1], *(self.config.task.matryoshka or ())))
+    by_width = [self._losses(vectors[..., :width], rows) for width in widths]
+    return jax.tree.map(lambda *losses: sum(losses), *by_width)
+
+  def _losses(self, vectors: Float[Array, "N V D"], rows: Batch) -> dict[str, Float[Array, ""]]:
+    task, texts, is_real = self.config.task, rows["texts"], rows["is_real"]
+    if self._has_scored_pairs:
+      return {"ranking_loss": ranking_loss(vectors, rows["scores"], is_real, task.temperature)}
     settings = task.temperature, task.hinge_margin, task.hard_negative_weight
     contrast, hinge = anchor_losses(vectors, find_negatives(texts, is_real), *settings)
     losses = {"contrastive_loss": contrast}
     if task.hinge_weight:
       losses["hinge_loss"] = task.hinge_weight * hinge
+    if "scores" in rows and task.scores_weight:
+      taught = teacher_losses(vectors, rows["scores"], is_given(texts), task.temperature)
+      losses["teacher_loss"] = task.scores_weight * taught
     return {name: each.mean(where=is_real) for name, each in losses.items()}
 
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
@@ -189,6 +216,8 @@ class Contrastive(TextTask):
     views = [view.batch(planned.rows[rows], planned.length) for view in self._views]
     batch = {name: np.stack([view[name] for view in views], axis=1) for name in _INPUTS}
     hashes = RowRandom.of(0, batch["ids"], batch["position_ids"]).keys.sum(-1).astype(np.uint32)
+    if self._data.scores is not None:
+      batch["scores"] = self._data.scores[planned.rows[rows]]
     return batch | {
       "texts": hashes,
       "is_real": planned.is_real[rows],
@@ -219,6 +248,8 @@ class Contrastive(TextTask):
     for view in self._data.views:
       for array in (view.ids, view.starts, view.stops):
         digest.update(np.ascontiguousarray(array).data)
+    if self._data.scores is not None and (self._has_scored_pairs or self.config.task.scores_weight):
+      digest.update(self._data.scores.tobytes())
     scored = {"data.eval_path": self._data.dev, "data.test_path": self._data.test}
     hashes = {
       k: hashlib.sha256(repr(b and b.texts).encode()).hexdigest() for k, b in scored.items()
@@ -226,44 +257,14 @@ class Contrastive(TextTask):
     return {**super().fingerprints(), "data.path": digest.hexdigest(), **hashes}
 
   def describe(self, batch: Batch) -> list[dict[str, Any]]:
-    return [
-      {
-        name: " ".join(self.tokenizer.pieces(ids[segments > 0]))
-        for name, ids, segments in zip(
-          ("anchor", "positive", "negative"), batch["ids"][n], batch["segment_ids"][n], strict=False
-        )
-      }
-      for n in np.flatnonzero(batch["is_real"])
-    ]
-
-
-def find_negatives(texts: UInt32[Array, "N V"], is_real: Bool[Array, "N"]) -> Bool[Array, "N C"]:
-  """For each anchor, which positives and then which hard negatives it is pushed away from.
-
-  `texts` are hashes. A copy of the anchor or of its positive is no negative, and neither is the
-  positive of a copy of the anchor.
-  """
-  count, views = texts.shape
-  candidates = texts[:, 1:].T.reshape(-1)
-  is_copy = (texts[:, :2, None] == candidates).any(1)
-  same_anchor = jnp.pad(texts[:, :1] == texts[:, 0], ((0, 0), (0, count * (views - 2))))
-  return ~is_copy & ~same_anchor & jnp.tile(is_real, views - 1)
-
-
-def anchor_losses(
-  vectors: Float[Array, "N V D"],
-  is_negative: Bool[Array, "N C"],
-  temperature: float,
-  margin: float,
-  hard_negative_weight: float = 0.0,
-) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
-  """Each anchor's cross-entropy, and its hinge on the raw cosine of its nearest negative."""
-  count, _, width = vectors.shape
-  units = vectors * jax.lax.rsqrt(jnp.maximum((vectors**2).sum(-1, keepdims=True), 1e-24))
-  candidates = units[:, 1:].swapaxes(0, 1).reshape(-1, width)
-  # The temperature multiplies any rounding by 20.
-  cosines = jnp.matmul(units[:, 0], candidates.T, precision="highest")
-  gaps = cosines - jnp.diagonal(cosines)[:, None]
-  logits = gaps / temperature + hard_negative_weight * jnp.eye(count, len(candidates), count)
-  contrast = jax.nn.softplus(jax.nn.logsumexp(jnp.where(is_negative, logits, MASK_VALUE), axis=1))
-  return contrast, jax.nn.relu(margin + jnp.where(is_negative, gaps, MASK_VALUE).max(1))
+    count, described = batch["texts"].shape[1], []
+    names = ("anchor", "positive", "negative", *(f"negative_{n}" for n in range(2, count)))
+    shown = np.insert(is_given(batch["texts"]), 0, True, axis=1)
+    for n in np.flatnonzero(batch["is_real"]):
+      texts = (
+        ids[real > 0] for ids, real in zip(batch["ids"][n], batch["segment_ids"][n], strict=True)
+      )
+      views = itertools.compress(zip(names, texts, strict=False), shown[n])
+      scores = {"scores": batch["scores"][n].tolist()} if "scores" in batch else {}
+      described.append({name: " ".join(self.tokenizer.pieces(ids)) for name, ids in views} | scores)
+    return described

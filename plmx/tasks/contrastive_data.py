@@ -14,7 +14,7 @@ from plmx.data import overlap
 from plmx.data.corpus import Corpus, is_corpus
 from plmx.data.embeddings import retrieval, views
 from plmx.data.embeddings.benchmark import Benchmark
-from plmx.data.embeddings.similarity import read_similarity
+from plmx.data.embeddings.similarity import Pair, Similarity, read_similarity
 from plmx.data.tables.records import Options
 from plmx.data.task_files import splits
 from plmx.data.task_files.texts import Texts
@@ -32,7 +32,8 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
 
 class Data(NamedTuple):
   tokenizer: Tokenizer
-  views: Sequence[Pieces]  # One for single sentences, two for pairs and three for triplets.
+  views: Sequence[Pieces]  # One for single sentences, two for pairs, and one for each negative.
+  scores: np.ndarray | None  # As `views.file_scores` gives them.
   dev: Benchmark | None
   test: Benchmark | None
 
@@ -42,6 +43,8 @@ class _Source(NamedTuple):
   views: list[Pieces]
   pairs: list[Any]  # The texts of those that are held out.
   scored: list[overlap.Ranges]  # The tokens of their anchors and positives.
+  scores: np.ndarray | None = None
+  golds: Sequence[float] = ()  # Of the held-out pairs, if they are scored ones.
 
 
 def _ranges(pieces: Pieces) -> overlap.Ranges:
@@ -71,7 +74,7 @@ def _families(examples: Sequence[Texts], tokenizer: Tokenizer, most: float) -> l
 
 
 def _from_file(config: Config, tokenizer: Tokenizer | None) -> _Source:
-  examples = views.read_views(config.data.path, reading_options(config.data))
+  examples = views.read_views(config.data.path, reading_options(config.data), config.data.negatives)
   held_out, families = examples[:0], None
   if not config.data.eval_path and len(examples[0].texts) > 1:
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(examples))
@@ -82,7 +85,10 @@ def _from_file(config: Config, tokenizer: Tokenizer | None) -> _Source:
   tokenizer = tokenizer or new_tokenizer(config, examples)
   scored = [_ranges(tokenize(tokenizer, [text for e in held_out for text in e.texts[:2]]))]
   pairs = [example.texts for example in held_out]
-  return _Source(tokenizer, views.file_views(examples, tokenizer), pairs, scored if pairs else [])
+  golds = [example.label for example in held_out if isinstance(example.label, float)]
+  trained = views.file_views(examples, tokenizer)
+  scores = views.file_scores(examples)
+  return _Source(tokenizer, trained, pairs, scored if pairs else [], scores, golds)
 
 
 def _rarest_links(corpus: Corpus, sources: Pieces, targets: Pieces) -> Int[np.ndarray, "N"]:
@@ -119,8 +125,8 @@ def _is_copy(path: Any, other: Any) -> bool:
 
 def _without_scored(
   data: Config, source: _Source, given: dict[str, Benchmark | None]
-) -> list[Pieces]:
-  """The views of the rows that hold no scored text, in any of their places."""
+) -> Int[np.ndarray, "N"]:
+  """The rows that hold no scored text, in any of their places."""
   scored = list(source.scored)
   for key, benchmark in given.items():
     if benchmark and _is_copy(data.path, data[key]):
@@ -128,9 +134,14 @@ def _without_scored(
     elif benchmark:
       scored.append(_ranges(tokenize(source.tokenizer, benchmark.scored_texts)))
   is_scored = np.any([overlap.among(_ranges(view), scored) for view in source.views], axis=0)
-  rows = ("sentences", "pairs", "triplets")[len(source.views) - 1]
-  kept = leaks.rows_to_train_on(is_scored, data.drop_overlap, rows)
-  return [views.take(view, kept) for view in source.views]
+  return leaks.rows_to_train_on(is_scored, data.drop_overlap, views.unit_of(len(source.views)))
+
+
+def _held_out(source: _Source) -> Benchmark | None:
+  if source.golds:
+    pairs = [Pair(a, b, gold, "") for (a, b), gold in zip(source.pairs, source.golds, strict=True)]
+    return Similarity({"held out": pairs}, "held out")
+  return retrieval.from_pairs(source.pairs) if source.pairs else None
 
 
 def load_data(config: Config, tokenizer: Tokenizer | None) -> Data:
@@ -151,16 +162,18 @@ def load_data(config: Config, tokenizer: Tokenizer | None) -> Data:
   test = _benchmark(data.test_path, "test", data.encoding)
   source = (_from_file if data.views == "columns" else _from_corpus)(config, tokenizer)
   tokenizer, pairs = source.tokenizer, source.pairs
-  found = _without_scored(data, source, {"eval_path": dev, "test_path": test})
+  kept = _without_scored(data, source, {"eval_path": dev, "test_path": test})
+  found = [views.take(view, kept) for view in source.views]
   if len(found[0].starts) < 2:
     raise Error(
       f"{data.path} gives {len(found[0].starts)} row(s) with data.views={data.views}, but a "
       "contrast needs others to tell each from. Add more, or change data.views."
     )
   if pairs:
-    log.info(f"data.eval_path is unset, so {len(pairs):,} pairs are held out, to be searched for.")
+    log.info(f"data.eval_path is unset, so {len(pairs):,} pairs are held out, to be scored.")
   elif not dev:
     log.warn(
       "data.eval_path is unset, so the last weights are kept. STS-B's dev file would choose."
     )
-  return Data(tokenizer, found, dev or (retrieval.from_pairs(pairs) if pairs else None), test)
+  scores = None if source.scores is None else source.scores[kept]
+  return Data(tokenizer, found, scores, dev or _held_out(source), test)

@@ -19,6 +19,7 @@ FINE_TUNING = {
   "tag": "plmx.tasks.finetuning.tag:Tag",
   "span": "plmx.tasks.finetuning.span:Span",
   "choice": "plmx.tasks.finetuning.choice:Choice",
+  "rerank": "plmx.tasks.finetuning.rerank:Rerank",
   "entity_typing": "plmx.tasks.finetuning.ernie:EntityTyping",
   "relation": "plmx.tasks.finetuning.ernie:Relation",
 }

@@ -7,7 +7,7 @@ from plmx.checkpoints import saved_model
 from plmx.data.embeddings.views import read_views
 from plmx.data.tables.records import Options
 from plmx.tasks.base import Context, configured
-from plmx.tasks.contrastive import anchor_losses, find_negatives
+from plmx.tasks.embedding_losses import anchor_losses, find_negatives
 from plmx.tools.run_groups import Group, read_run
 from plmx.train import memory
 from plmx.train.step import Microbatches, gradients

@@ -12,6 +12,17 @@ CONTRASTIVE = {
     "itself, `titles` with their texts, or the two documents of `links`.",
     one_of("columns", "sentences", "titles", "links"),
   ),
+  "data.negatives": Setting(
+    int,
+    7,
+    "The most hard negatives in a row. A query's positives take its negatives in turn.",
+    at_least(1),
+    in_version_1=1,
+  ),
+  "task.query_prompt": Setting(
+    str, None, "Words to put before each query, such as `query: `. Unset: those of `init_from`."
+  ),
+  "task.document_prompt": Setting(str, None, "The same for each document."),
   "task.train_encoder": Setting(
     bool, None, "Whether the encoder's own weights learn. Unset: only if it has no prompts."
   ),
@@ -42,7 +53,17 @@ CONTRASTIVE = {
     float, 0.2, "By how much a positive's cosine should beat every negative's.", at_least(0)
   ),
   "task.hard_negative_weight": Setting(
-    float, 0.0, "Added to the logit of an anchor's own negative."
+    float, 0.0, "Added to the logit of an anchor's own negatives."
+  ),
+  "task.scores_weight": Setting(
+    float,
+    1.0,
+    "Weight of the loss on a teacher's scores, if the file has them.",
+    at_least(0),
+    in_version_1=0.0,
+  ),
+  "task.matryoshka": Setting(
+    tuple, None, "Widths, such as `(64, 128)`, to which a vector may be cut and still work."
   ),
 }
 

@@ -1,19 +1,21 @@
-"""What a contrastive run pulls together: an anchor, its positive, and perhaps a hard negative."""
+"""What a contrastive run pulls together: an anchor, its positive, and any hard negatives."""
 
 import collections
 import dataclasses
+import re
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from plmx import log
 from plmx.data import ragged, tables
 from plmx.data.corpus import Corpus
+from plmx.data.embeddings import retrieval
 from plmx.data.tables import columns
 from plmx.data.tables.records import Options, Record, Table
-from plmx.data.tables.values import tidy
-from plmx.data.task_files.texts import Texts
+from plmx.data.tables.values import as_number, plain, tidy
+from plmx.data.task_files.texts import Texts, read_scores
 from plmx.data.task_rows import Pieces, tokenize
 from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error
@@ -21,7 +23,9 @@ from plmx.files import PathLike
 
 _NLI = ("entailment", "neutral", "contradiction")
 _ROLES = (columns.ANCHORS, columns.POSITIVES, columns.NEGATIVES)
-_UNITS = ("sentences", "pairs", "triplets")
+# A column called `label` may hold classes, whose order means nothing.
+_SIMILARITY_NAMES = ("score", "similarity", "relatedness_score", "分数")
+_SCORES = ("pos_scores", "neg_scores")  # BGE's.
 
 
 def _items(record: Record, key: str) -> list[str]:
@@ -32,21 +36,49 @@ def _items(record: Record, key: str) -> list[str]:
   return list(filter(None, map(tidy, items)))
 
 
-def _texts(table: Table, keys: Sequence[str]) -> list[Texts]:
-  """A row for each positive that a record lists. They take its negatives in turn."""
+def unit_of(num_views: int) -> str:
+  return {1: "sentences", 2: "pairs", 3: "triplets"}.get(num_views, "pairs with their negatives")
+
+
+def _teacher_scores(record: Record, count: int) -> list[float] | None:
+  """Of its `count` positives and negatives, in BGE's two lists or sentence-transformers' one."""
+  names = _SCORES if record.key(_SCORES[0]) else ("scores", "label")
+  lists = [value for value in map(record.nested, names) if isinstance(value, list)]
+  scores = [as_number(item) for value in lists for item in value]
+  found = [score for score in scores if score is not None]
+  if lists and not len(found) == len(scores) == count:
+    raise Error(f"{record.place}: it has {count} passages, but not a score for each. Correct it.")
+  return found if lists else None
+
+
+def _texts(table: Table, keys: Sequence[str], most: int | None = None) -> list[Texts]:
+  """A row for each positive that a record lists. They take its negatives in turn, `most` each."""
   examples, spare = [], 0
   for record in table.records:
     cells = [_items(record, key) for key in keys]
-    if len(keys) > 1 and not all(cells):
+    is_empty = [
+      not items and record.nested(key) != [] for key, items in zip(keys, cells, strict=True)
+    ]
+    if len(keys) > 1 and (not all(cells[:2]) or any(is_empty)):
       raise Error(f"{record.place}: a sentence is empty. Fill it in, or remove the row.")
-    count = max(map(len, cells[:2]))
-    spare += sum(max(len(items) - count, 0) for items in cells[2:])
-    rows = (tuple(items[n % len(items)] for items in cells) for n in range(count))
-    examples += [Texts(texts=texts, place=record.place) for texts in rows]
+    count, negatives = max(map(len, cells[:2])), [text for items in cells[2:] for text in items]
+    taken = min(len(negatives), most or len(negatives))
+    spare += max(len(negatives) - count * taken, 0)
+    scores = _teacher_scores(record, len(cells[1]) + len(negatives)) if len(keys) > 1 else None
+    for n in range(count):
+      chosen = [(n * taken + k) % len(negatives) for k in range(taken)]
+      texts = *(items[n % len(items)] for items in cells[:2]), *(negatives[k] for k in chosen)
+      label = scores and (scores[n % len(cells[1])], *(scores[len(cells[1]) + k] for k in chosen))
+      examples.append(Texts(texts=texts, label=label, place=record.place))
   if spare:
-    log.warn(f"A positive takes one hard negative, so {spare:,} more in {table.source} are unused.")
+    log.warn(
+      f"A positive takes {most} hard negative(s) (data.negatives), so {spare:,} more in "
+      f"{table.source} are unused."
+    )
   if not examples:
     raise Error(f"{table.source} has no text. Give a file that does.")
+  if odd := next((e for e in examples if (e.label is None) != (examples[0].label is None)), None):
+    raise Error(f"{odd.place}: only some rows have a teacher's scores. Give them for all or none.")
   return examples
 
 
@@ -67,43 +99,66 @@ def _triplets(table: Table, keys: Sequence[str], label: str) -> list[Texts]:
   return triplets
 
 
-def _guess_columns(table: Table) -> list[str]:
+def _guess_columns(table: Table) -> tuple[list[str], str | None]:
+  """The texts, and the column that says how alike they are, if any does."""
   roles = [table.columns.key(*names) for names in _ROLES]
+  numbered = [key for key in table.columns if re.fullmatch(r"negative_?\d+", plain(key))]
+  named = list(dict.fromkeys(filter(None, [*roles, *numbered])))
   if roles[0] and table.columns.key(*columns.POSITIVES[:4]):  # These say that the pairs are alike.
-    return [key for key in roles if key]
+    return named, None
   others = columns.unused(table, ())
   labels = [key for key in others if columns.is_like_a_label(table, key) and len(others) > 1]
   filled = {key: list(filter(None, table.sample(key))) for key in others if key not in labels}
   keys = [key for key, values in filled.items() if columns.wordiness(values)]
-  keys = [key for key in roles if key] if roles[0] and roles[1] else keys or others
-  if labels and len(keys) > 1:
+  keys = named if roles[0] and roles[1] else keys or others
+  if len(keys) > 3 and keys != named:
     raise Error(
-      f"{table.source} has a label or a score in the column {labels[0]}, so its pairs may not all "
-      "be alike. Keep those that are, and name their columns in data.text_columns. NLI labels must "
-      f"be words: {', '.join(_NLI)}."
+      f"{table.source} has {len(keys)} columns of text, but a row is a sentence, a pair, or a pair "
+      "and its negatives. Set data.text_columns."
     )
-  return keys
+  if not labels or len(keys) < 2:
+    return keys, None
+  if len(keys) == 2 and (score := table.columns.key(*_SIMILARITY_NAMES)):
+    return keys, score
+  raise Error(
+    f"{table.source} has a label or a score in the column {labels[0]}, so its pairs may not all "
+    "be alike. If a higher number means more alike, name it in data.label_column. Or keep the "
+    "pairs that are, and name their columns in data.text_columns. NLI labels must be words: "
+    f"{', '.join(_NLI)}."
+  )
 
 
-def read_views(path: PathLike, options: Options) -> list[Texts]:
-  """Sentences, pairs or triplets, by the columns; or triplets made of an NLI file."""
-  options = dataclasses.replace(options, labelled=False)
-  table = tables.read_table(path, options)
-  label, given = table.columns.key(*columns.CLASS_NAMES), columns.given_texts(table, options)
+def of_table(table: Table, options: Options, most_negatives: int | None = None) -> list[Texts]:
+  """Sentences, or pairs with any negatives, by the columns; or triplets made of an NLI file.
+
+  A row's `label` is None, a scored pair's number, or a teacher's score for each of its later texts.
+  """
+  unlabelled = dataclasses.replace(options, labelled=False)
+  label, given = table.columns.key(*columns.CLASS_NAMES), columns.given_texts(table, unlabelled)
   if label and "entailment" in {str(value).lower() for value in table.column(label)}:
-    keys = columns.text_columns(table, dataclasses.replace(options, num_texts=2))
+    keys = columns.text_columns(table, dataclasses.replace(unlabelled, num_texts=2))
     examples, details = _triplets(table, keys, label), f"from {len(table.records):,} labelled pairs"
     keys.append(label)
   else:
-    if not 1 <= len(keys := given or _guess_columns(table)) <= 3:
-      raise Error(
-        f"{table.source} has {len(keys)} columns of text, but a row is a sentence, a pair, or a "
-        "pair and a negative. Set data.text_columns."
-      )
-    examples, details = _texts(table, keys), f"from the column(s) {', '.join(keys)}"
-  unit = _UNITS[len(examples[0].texts) - 1]
+    keys, score = (
+      (given, options.label_column) if given or options.label_column else _guess_columns(table)
+    )
+    if score is not None:
+      scored = dataclasses.replace(options, labelled=True, num_texts=2, label_column=score)
+      return read_scores(table, scored)
+    examples, details = _texts(table, keys, most_negatives), f"from the column(s) {', '.join(keys)}"
+  unit = unit_of(max(len(example.texts) for example in examples))
   columns.announce(table, f"{len(examples):,} {unit}", details, keys, is_chosen=bool(given))
   return examples
+
+
+def read_views(path: PathLike, options: Options, most_negatives: int | None = None) -> list[Texts]:
+  """Those of a table, or the training pairs of a BEIR folder."""
+  if retrieval.is_retrieval(path):
+    pairs = retrieval.Collection(path, "train", options.encoding).pairs
+    return [Texts(texts=pair, place=f"{path}, {pair[0]!r:.40}") for pair in pairs if all(pair)]
+  table = tables.read_table(path, dataclasses.replace(options, labelled=False))
+  return of_table(table, options, most_negatives)
 
 
 def take(view: Pieces, rows: Int[np.ndarray, "N"]) -> Pieces:
@@ -112,11 +167,23 @@ def take(view: Pieces, rows: Int[np.ndarray, "N"]) -> Pieces:
 
 
 def file_views(examples: Sequence[Texts], tokenizer: Tokenizer) -> list[Pieces]:
-  views = [tokenize(tokenizer, texts) for texts in zip(*(e.texts for e in examples), strict=True)]
+  """A row with fewer negatives than others has copies of its positive in their place."""
+  count = max(len(example.texts) for example in examples)
+  rows = (e.texts + e.texts[1:2] * (count - len(e.texts)) for e in examples)
+  views = [tokenize(tokenizer, texts) for texts in zip(*rows, strict=True)]
   if (is_empty := np.any([view.starts == view.stops for view in views], axis=0)).any():
     place = examples[is_empty.argmax()].place
     raise Error(f"{place}: a sentence has no token. Fill it in, or remove the row.")
   return views
+
+
+def file_scores(examples: Sequence[Texts]) -> Float[np.ndarray, "N *W"] | None:
+  """That of each scored pair, or a teacher's for each of a row's later views."""
+  labels = [example.label for example in examples]
+  if not isinstance(labels[0], tuple):
+    return None if labels[0] is None else np.array(labels, np.float32)
+  count = max(map(len, labels))
+  return np.array([own + (0.0,) * (count - len(own)) for own in labels], np.float32)
 
 
 def _ranges(corpus: Corpus, bounds: np.ndarray, which: Int[np.ndarray, "N"]) -> Pieces:

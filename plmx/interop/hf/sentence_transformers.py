@@ -10,7 +10,7 @@ from tokenizers import normalizers
 
 from plmx import files
 from plmx.data import hub
-from plmx.data.embeddings.retrieval import SIMILARITIES
+from plmx.data.embeddings.ranking import SIMILARITIES
 from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error
 from plmx.interop.hf.tensor_files import Tensors, read_tensors

@@ -98,3 +98,9 @@ def relations() -> Records:
     label = "before" if ends[0].start() < ends[1].start() else "after"
     records.append({"text": text, "ents": [[end[0], *end.span()] for end in ends], "label": label})
   return records
+
+
+def queries() -> Records:
+  """A line's last words find that line, and not the one after it."""
+  pairs = zip(_lines(), _lines()[1:], strict=False)
+  return [{"query": " ".join(a.text.split()[-4:]), "pos": a.text, "neg": b.text} for a, b in pairs]
