@@ -3,9 +3,9 @@
 python -m plmx.main --config experiments/fast_base.py --config.data.path=CORPUS
 
 Nothing here was tuned at this size. Kept from the tiny recipe: Muon, the schedule, the weight
-decay, the mask rate, the biases and no dropout. Only scaled: the rate and the first weights,
-by the root of the width. Only guessed: the batch, its growth and the warm-up. The layers, the window
-and Muon's momentum are their authors'.
+decay, the mask rate, the biases and no dropout. Only scaled: the rate and the first weights, by the
+root of the width. Only guessed: the batch, its growth and the warm-up. The layers, the window and
+Muon's momentum are their authors'.
 """
 
 from plmx.config import defaults

@@ -13,18 +13,21 @@ from plmx import files
 from plmx.errors import Error
 
 KEYS = ("data.path", "data.eval_path", "data.test_path")
+_LOOKED_AT = 100
 _LIKE_A_PATH = re.compile(r"[!-~]*(/[!-~]*|\.[a-z]\w*)")
 
 
 def _are_paths(items: list | tuple) -> bool:
-  """If one exists, or all look like paths. So a mistyped one is reported, and not trained on."""
-  if not all(isinstance(item, str | os.PathLike) for item in items):
+  """If all look like paths, or many exist. So a mistyped one is reported, and not trained on."""
+  names = items[:_LOOKED_AT]
+  if any(isinstance(name, os.PathLike) for name in names):
+    return True
+  if not all(isinstance(name, str) for name in names):
     return False
-  names = list(map(os.fspath, items))
   if all(map(_LIKE_A_PATH.fullmatch, names)):
     return True
-  # Among many texts, one may well be the name of a file.
-  return len(names) <= 100 and 2 * sum(bool(glob.glob(name)) for name in names) >= len(names)
+  # Among texts, one may well be the name of a file.
+  return 2 * sum(bool(glob.glob(os.path.expanduser(name))) for name in names) >= len(names)
 
 
 def is_in_memory(value: Any) -> bool:

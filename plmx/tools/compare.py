@@ -13,6 +13,7 @@ import numpy as np
 from plmx import charts, log
 from plmx.config.defaults import Config
 from plmx.errors import Error
+from plmx.tasks.base import Task
 from plmx.tools.report import mean_and_spread, write_page
 from plmx.tools.run_groups import Group, read_run
 from plmx.train.metric_writers import read_history
@@ -39,23 +40,34 @@ class _Entry:
     return figures | {"tokens_per_second": rate, "hours": hours, "cost": price and hours * price}
 
 
-def _tokens_a_step(methods: Mapping[str, Any]) -> dict[str, float]:
-  """Without padding. Also checks that the methods read the same text in the same pieces."""
-  counts, sources = {}, {}
+def _budget(task: Task, tokens_a_row: float, tokens: int) -> tuple[int, float]:
+  steps = read = 0
+  while not steps or (read + task.rows_in(steps) / 2) * tokens_a_row < tokens:
+    steps, read = steps + 1, read + task.rows_in(steps)
+  return steps, read * tokens_a_row / steps
+
+
+def _budgets(methods: Mapping[str, Any], tokens: int) -> dict[str, tuple[int, float]]:
+  """The steps that read so many real tokens, and their mean number in a step.
+
+  Also checks that the methods read the same text in the same pieces.
+  """
+  budgets, sources = {}, {}
   for name, config in methods.items():
     task = make_task(config)[0]
-    rows = np.arange(task.config.batch_size)
+    rows = np.arange(task.rows_in(0))
     batches = (task.batch(step, rows) for step in range(_SAMPLED_STEPS))
-    counts[name] = statistics.fmean(np.count_nonzero(b.get("segment_ids", 0)) for b in batches)
-    sources[name], first = [task.fingerprints().get(key) for key in _SHARED], next(iter(counts))
-    if not counts[name]:
+    count = statistics.fmean(np.count_nonzero(b.get("segment_ids", 0)) for b in batches)
+    sources[name], first = [task.fingerprints().get(key) for key in _SHARED], next(iter(methods))
+    if not count:
       raise Error(f"{name} reads no tokens, so it cannot have a budget of them. Leave it out.")
     if sources[name] != sources[first]:
       raise Error(
         f"{first} and {name} would read other text or use another vocabulary. Give one corpus "
         "from `plmx prepare` as --config.data.path."
       )
-  return counts
+    budgets[name] = _budget(task, count / len(rows), tokens)
+  return budgets
 
 
 def _finished(config: Config, folder: Path, **changes: Any) -> Any:
@@ -115,9 +127,9 @@ def compare(
 ) -> dict[str, Any]:
   """`methods` and `tasks` are configs by name. `price` is of an hour on these devices."""
   entries = {}
-  for name, count in _tokens_a_step(methods).items():
+  for name, (steps, count) in _budgets(methods, tokens).items():
     start = workdir / name / "start"
-    _finished(methods[name], start, steps=max(round(tokens / count), 1))
+    _finished(methods[name], start, steps=steps)
     groups = {
       task: Group(
         [

@@ -49,12 +49,15 @@ def test_a_corpus(hold, tmp_path):
   [
     (["wiki.jsonl", "no/such/folder"], False),
     (["docs", "mistyped"], False),
+    (["维基 1"] * 500, False),
     (["今天很好。", "明天也好"], True),
     (["docs", "A text.", "Another/one"], True),
   ],
 )
-def test_a_list_of_paths_stays_one_even_if_mistyped(value, is_data, monkeypatch):
-  monkeypatch.chdir(support.ROOT)
+def test_a_list_of_paths_stays_one_even_if_mistyped(value, is_data, monkeypatch, tmp_path):
+  monkeypatch.chdir(tmp_path)
+  for name in ("docs", "维基 1"):
+    (tmp_path / name).mkdir()
   assert in_memory.is_in_memory(value) == is_data
 
 
