@@ -176,14 +176,15 @@ def _all_pairs(
   sides = [] if relative.clip is None else [distances < -relative.clip, distances > relative.clip]
 
   term = _scores("bhik,jk->bhij", _rotate(query, tables, 1), key_rows)
-  for side, edge in zip(sides, edges, strict=False):
-    term = jnp.where(side, _scores("bhik,k->bhi", query, edge)[..., None], term)
+  to_edges = _scores("bhik,sk->bhis", query, edges)
+  for number, side in enumerate(sides):
+    term = jnp.where(side, to_edges[..., number : number + 1], term)
   weights = masked_softmax((scores + term) * width**-0.5, visible, dropout)
 
   mixed = weights.astype(dtype) @ value
-  for side, edge in zip(sides, edges, strict=False):
-    mixed += weights.sum(-1, keepdims=True, where=side).astype(dtype) * edge
-    weights = jnp.where(side, 0, weights)
+  if sides:
+    mixed += jnp.stack([(weights * side).sum(-1) for side in sides], -1).astype(dtype) @ edges
+    weights = jnp.where(sides[0] | sides[1], 0, weights)
   return (mixed + _rotate(weights.astype(dtype) @ key_rows, tables, -1)).swapaxes(1, 2)
 
 
