@@ -136,7 +136,7 @@ def test_a_pooling_that_plmx_lacks_is_refused_only_when_it_is_needed(tmp_path):
 def test_embed_writes_a_row_for_each_line_and_counts_what_it_cut(
   model, folder, tmp_path, capsys, monkeypatch
 ):
-  monkeypatch.setattr("plmx.inference.embed_file._TEXTS_AT_ONCE", 4)
+  monkeypatch.setattr("plmx.inference.batching._TEXTS_AT_ONCE", 4)
   data, output = tmp_path / "texts.txt", tmp_path / "out/vectors.npy"
   data.write_bytes("\r\n".join([*TEXTS, "g " * 31]).encode("utf-16"))
   arguments = "embed", folder, "--data", data, "--output", output

@@ -46,9 +46,11 @@ def _teacher_scores(record: Record, count: int) -> list[float] | None:
   lists = [value for value in map(record.nested, names) if isinstance(value, list)]
   scores = [as_number(item) for value in lists for item in value]
   found = [score for score in scores if score is not None]
-  if lists and not len(found) == len(scores) == count:
+  if len(found) == len(scores) == count:
+    return found
+  if lists and record.key(*_SCORES, "scores"):  # A `label` may list anything.
     raise Error(f"{record.place}: it has {count} passages, but not a score for each. Correct it.")
-  return found if lists else None
+  return None
 
 
 def _texts(table: Table, keys: Sequence[str], most: int | None = None) -> list[Texts]:

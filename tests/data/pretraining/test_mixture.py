@@ -14,7 +14,7 @@ class Counting:
   def __init__(self, name, rows_per_epoch):
     self.name, self.rows_per_epoch = name, rows_per_epoch
 
-  def rows(self, counters):
+  def rows(self, counters, mask_rate):
     return {"source": np.full(len(counters), self.name), "counter": counters}
 
 

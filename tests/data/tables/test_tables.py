@@ -114,13 +114,22 @@ def test_a_title_is_embedded_before_its_text(tmp_path):
 def test_contrastive_columns_go_by_the_field_s_names(tmp_path, capsys):
   records = [{"neg": ["n 1", "n 2", "n 3"], "query": "q", "pos": ["p 1", "p 2"], "score": 0.5}]
   for form in ("jsonl", "csv"):
-    found = read_views(saving.save(form, records, tmp_path), Options())
+    found = read_views(saving.save(form, records, tmp_path), Options(), most_negatives=1)
     assert [example.texts for example in found] == [("q", "p 1", "n 1"), ("q", "p 2", "n 2")]
     assert "1 more" in (log := capsys.readouterr().err) and "unused: score" in log
 
 
-@pytest.mark.parametrize("header", ["sentence1,sentence2,similarity\n", "a,b,how alike\n", ""])
+@pytest.mark.parametrize("header", ["sentence1,sentence2,label\n", "a,b,how alike\n", ""])
 def test_a_score_is_never_a_hard_negative(tmp_path, header):
   rows = "".join(f"{text},{text} indeed,{n}.5\n" for n, text in enumerate(TEXTS))
   with pytest.raises(plmx.Error, match="has a label or a score .* data.text_columns"):
-    read_views(write(tmp_path, header + rows), Options())
+    read_views(path := write(tmp_path, header + rows), Options())
+  first, *_ = read_views(path, Options(label_column=3))
+  assert (len(first.texts), first.label) == (2, 0.5)
+
+
+def test_a_list_of_labels_is_a_teachers_scores_only_if_it_has_one_for_each_passage(tmp_path):
+  for label, want in (([2, 0.5], (2, 0.5)), (["tea", "rice"], None), ([7], None)):
+    records = [{"query": "q", "positive": "p", "negative_1": "n", "label": label}]
+    (found,) = read_views(saving.save("jsonl", records, tmp_path), Options())
+    assert found.label == want

@@ -229,6 +229,6 @@ def test_a_start_does_not_lose_its_own_attention_function_unasked(tmp_path):
   description["model"]["attention"] = "mine:attend"
   (tmp_path / "start/model.json").write_text(json.dumps(description))
   config = toys.config("classify", tmp_path, init_from=str(tmp_path / "start"))
-  with pytest.raises(plmx.Error, match="attention function mine:attend"):
+  with pytest.raises(plmx.Error, match="trained with mine:attend"):
     make_task(config)
   assert make_task(support.changed(config, model__attention="xla"))[0].init_model
