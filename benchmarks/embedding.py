@@ -3,8 +3,10 @@
 import argparse
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 import sentence_transformers
 
@@ -17,15 +19,20 @@ def main() -> None:
   parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
   arguments = parser.parse_args()
   texts = arguments.texts.read_text("utf-8").splitlines()
-  peer = sentence_transformers.SentenceTransformer(arguments.model)
-  result, vectors = {"texts": len(texts)}, []
-  for name, embed in {"plmx": plmx.load(arguments.model).embed, "peer": peer.encode}.items():
-    for round_name in ("first", "second"):  # The first compiles.
+  jax.config.update("jax_enable_compilation_cache", False)  # So the first call does compile.
+  sides: dict[str, Callable] = {
+    "plmx": plmx.load(arguments.model).embed,
+    "peer": sentence_transformers.SentenceTransformer(arguments.model).encode,
+  }
+  result, vectors = {"texts": len(texts)}, {}
+  for call in ("first", "second"):
+    for side, embed in sides.items():
       start = time.perf_counter()
-      vectors.append(embed(texts))
-      result[f"{name}_{round_name}_seconds"] = time.perf_counter() - start
-  result["ratio"] = result["peer_second_seconds"] / result["plmx_second_seconds"]
-  print(json.dumps(result | {"largest_difference": float(np.abs(vectors[0] - vectors[2]).max())}))
+      vectors[side] = embed(texts)
+      result[f"{side}_{call}_seconds"] = time.perf_counter() - start
+    result[f"{call}_ratio"] = result[f"peer_{call}_seconds"] / result[f"plmx_{call}_seconds"]
+  difference = np.abs(vectors["plmx"] - vectors["peer"]).max()
+  print(json.dumps(result | {"largest_difference": float(difference)}))
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ from plmx import files, plugins
 from plmx.checkpoints import checksums, layout
 from plmx.checkpoints.layout import DESCRIPTION, FROZEN, PARAMS
 from plmx.config.keys import all_settings
+from plmx.config.keys.text import OWN_CODE
 from plmx.data.knowledge.store import Knowledge, load_knowledge
 from plmx.data.tokenizers import Tokenizer
 from plmx.data.tokenizers.loading import load_tokenizer
 from plmx.errors import Error
-from plmx.models.config import OWN_CODE, PARTS, BlockConfig, EncoderConfig
+from plmx.models.config import PARTS, BlockConfig, EncoderConfig
 from plmx.models.heads import Head, HeadedModel, module_for
 from plmx.models.pooling import Pooling
 

@@ -6,12 +6,12 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
-from plmx import files
+from plmx import files, log
 from plmx.cli import common
 from plmx.config.flags import boolean, positive
 from plmx.config.keys.finetuning import FORMATS
 from plmx.config.keys.promcse import POOLINGS
-from plmx.config.keys.text import OWN_MODULES
+from plmx.config.keys.text import OWN_CODE
 from plmx.errors import Error
 
 # Settings that a model saves, and that a flag named after the last word may change.
@@ -25,7 +25,6 @@ _SAVED_SETTINGS = {
   "task.max_answer_tokens": int,
   "task.answer_rules": str,
 }
-_OWN_CODE = ("attention", *(key.removeprefix("model.") for key in OWN_MODULES))
 
 
 def _add_model_flags(parser: ArgumentParser) -> None:
@@ -33,12 +32,12 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     "model", metavar="MODEL", help="a run folder, an export, or a Hugging Face folder or id"
   )
   own = parser.add_argument_group("for a model that was trained with code of your own")
-  for name in _OWN_CODE:
+  for name in OWN_CODE:
     own.add_argument(f"--{name}", metavar="MODULE:NAME", help=f"what model.{name} was")
 
 
 def _own_code(arguments: Namespace) -> dict[str, Any]:
-  return {name: getattr(arguments, name) for name in _OWN_CODE}
+  return {name: getattr(arguments, name) for name in OWN_CODE}
 
 
 def _add_file_flags(parser: ArgumentParser) -> None:
@@ -207,17 +206,39 @@ def add_export_flags(parser: ArgumentParser) -> None:
     metavar="N",
     help="the longest input to export for (default: the model's limit, or 512 if it has none)",
   )
+  parser.add_argument("--int8", action="store_true", help="for onnx: 8-bit weights and products")
+  parser.add_argument(
+    "--data", metavar="FILE", help="to score what --int8 changes (default: the run's dev file)"
+  )
+  common.add_encoding_argument(parser)
 
 
 def run_export(arguments: Namespace) -> Any:
   """Write a model for use without plmx, reload it, and print how far it is from the source."""
   files.require_empty(Path(arguments.output))
+  if arguments.int8 and arguments.format != "onnx":
+    raise Error("--int8 is only for --format onnx. Leave it out, or choose that format.")
+  if arguments.data and not arguments.int8:
+    raise Error("--data scores what --int8 changes. Add --int8, or leave it out.")
 
   from plmx.checkpoints.graph_run import export_vectors
-  from plmx.interop.export import export
+  from plmx.interop.export import FORMATS, export
   from plmx.interop.sources import log_loaded, open_to_run
 
   if arguments.format == "vectors":
     return export_vectors(arguments.model, arguments.output)
   model = log_loaded(open_to_run(arguments.model, **_own_code(arguments)))
-  return export(model, arguments.format, arguments.output, arguments.max_length)
+  comparison = _int8_comparison(model, arguments) if arguments.int8 else None
+  result = export(model, arguments.format, arguments.output, arguments.max_length, arguments.int8)
+  if comparison:
+    result["scores"] = comparison.with_graph(FORMATS["onnx"].reload(model, Path(arguments.output)))
+  return result
+
+
+def _int8_comparison(model: Any, arguments: Namespace) -> Any:
+  from plmx.inference import int8
+
+  if data := arguments.data or int8.own_dev_file(model):
+    return int8.Comparison(model, data, arguments.encoding)
+  log.warn("int8 changes a model's scores. To see by how much, add --data with a labelled file.")
+  return None

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -68,6 +69,36 @@ def padded(rows: Sequence[Row], shape: tuple[int, int], pad_id: int) -> ModelInp
   return ModelInputs(*arrays)
 
 
+def devices_for(num_rows: int) -> list[Any]:
+  """Many rows are shared among all local devices. A few stay where the weights are."""
+  return jax.local_devices() if num_rows >= _MANY_ROWS else [None]
+
+
+def run_batches(
+  function: Callable[[Any, Any], Any],
+  params: Any,
+  batches: Iterable[tuple[np.ndarray, Any]],
+  total: int,
+) -> Iterator[tuple[np.ndarray, Any]]:
+  """For each batch's numbers and inputs: those numbers, and `function(params, inputs)` in NumPy.
+
+  The numbers say which of the `total` sequences a batch holds, and are -1 where it has none.
+  """
+  devices, by_row = devices_for(total), None
+  if len(devices) > 1:
+    mesh = jax.sharding.Mesh(devices, "rows")
+    whole, by_row = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("rows",)))
+    params = jax.device_put(params, whole)
+  started = ((numbers, function(params, jax.device_put(x, by_row))) for numbers, x in batches)
+  bar = log.progress_bar(rich.progress.BarColumn(), rich.progress.MofNCompleteColumn())
+  line = bar.add_task("", total=total)
+  with contextlib.nullcontext() if bar.disable or total < _MANY_ROWS else bar:
+    # The next batch starts before this one is waited for, so the devices are never idle.
+    for (numbers, outputs), _ in itertools.pairwise(itertools.chain(started, [((), None)])):
+      yield numbers, jax.device_get(outputs)
+      bar.advance(line, int(np.sum(numbers >= 0)))
+
+
 def run_in_buckets(
   function: Callable[[Any, ModelInputs], Any],
   params: Any,
@@ -75,32 +106,21 @@ def run_in_buckets(
   pad_id: int,
   longest: int | None,
 ) -> list[Any]:
-  """Each row's part of `function(params, inputs)`. An axis of tokens keeps its bucket's padding.
-
-  Many rows are shared among all local devices.
-  """
-  devices = jax.local_devices() if len(rows) >= _MANY_ROWS else [None]
-  by_row = None
-  if len(devices) > 1:
-    mesh = jax.sharding.Mesh(devices, "rows")
-    whole, by_row = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("rows",)))
-    params = jax.device_put(params, whole)
-  buckets = collections.defaultdict(list)
+  """Each row's part of `function(params, inputs)`. An axis of tokens keeps its bucket's padding."""
+  num_devices, buckets = len(devices_for(len(rows))), collections.defaultdict(list)
   for number, row in enumerate(rows):
     buckets[bucket_length(len(row.ids), longest, len(rows))].append(number)
-  results: list[Any] = [None] * len(rows)
-  bar = log.progress_bar(rich.progress.BarColumn(), rich.progress.MofNCompleteColumn())
-  line = bar.add_task("", total=len(rows))
-  with contextlib.nullcontext() if bar.disable or len(rows) < _MANY_ROWS else bar:
+
+  def batches() -> Iterator[tuple[np.ndarray, ModelInputs]]:
     for length, numbers in buckets.items():
-      size = batch_size(length, len(numbers) // len(devices)) * len(devices)
+      size = batch_size(length, len(numbers) // num_devices) * num_devices
       for start in range(0, len(numbers), size):
         chosen = numbers[start : start + size]
-        inputs = padded([rows[number] for number in chosen], (size, length), pad_id)
-        leaves, structure = jax.tree.flatten(
-          jax.device_get(function(params, jax.device_put(inputs, by_row)))
-        )
-        for n, number in enumerate(chosen):
-          results[number] = jax.tree.unflatten(structure, [leaf[n] for leaf in leaves])
-        bar.advance(line, len(chosen))
+        yield np.array(chosen), padded([rows[n] for n in chosen], (size, length), pad_id)
+
+  results: list[Any] = [None] * len(rows)
+  for chosen, outputs in run_batches(function, params, batches(), len(rows)):
+    leaves, structure = jax.tree.flatten(outputs)
+    for n, number in enumerate(chosen):
+      results[number] = jax.tree.unflatten(structure, [leaf[n] for leaf in leaves])
   return results

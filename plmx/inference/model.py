@@ -11,16 +11,18 @@ from jaxtyping import Array, Float, Int
 
 from plmx import files, log
 from plmx.checkpoints.saved_model import SavedModel
+from plmx.config.keys.text import OWN_CODE
+from plmx.data.task_rows import Pieces, TaskRows
 from plmx.errors import Error
+from plmx.inference import embedding
 from plmx.inference.batching import Row, blocks, bucket_length, padded, run_in_buckets
 from plmx.inference.predict import Predictor
 from plmx.interop.export import export
 from plmx.interop.signature import ModelInputs, encoder_inputs, matmul_precision
 from plmx.interop.sources import log_loaded, open_to_run
-from plmx.models.config import OWN_CODE
 from plmx.models.heads import HeadedModel
 from plmx.models.layers import INSIDE, MAPS, Tokens
-from plmx.models.pooling import Pooling, pool
+from plmx.models.pooling import Pooling
 from plmx.tasks.embedding_inputs import layout_after
 from plmx.train import hardware
 
@@ -92,13 +94,6 @@ def _mask_logits(module: Any, tokens: Tokens, _: Array, positions: Array) -> Arr
   return module.mask_logits(tokens, positions)
 
 
-@functools.cache
-def _pooled(pooling: Pooling) -> Method:
-  return lambda module, tokens, class_positions: pool(
-    pooling, module.states(tokens), tokens.segment_ids, class_positions, module.variables["params"]
-  )
-
-
 class Model:
   """A trained encoder with its tokenizer and head. `module` and `params` are plain Flax."""
 
@@ -111,6 +106,11 @@ class Model:
     self.params = jax.device_put(saved.params)
     self._apply = jax.jit(self._traced, static_argnums=0)
     self._maps = jax.jit(self._traced_maps)
+    vectors = functools.partial(embedding.vectors, self.module)
+    self._compiled_vectors = jax.jit(vectors, static_argnums=0)
+    # The user's own code might let the texts of a row see each other.
+    can_pack = not saved.own_code and not self.config.against_packing
+    self._texts_in_a_row = embedding.MOST_TEXTS_IN_A_ROW if can_pack else 1
 
   def __repr__(self) -> str:
     cfg = self.config
@@ -250,19 +250,27 @@ class Model:
     self, texts: Sequence[np.ndarray], pooling: Pooling, prompt: str = ""
   ) -> tuple[Float[np.ndarray, "N D"], int]:
     """The same for texts that are ids already, without special tokens."""
-    if len(texts):
-      self.tokenizer.check_known(np.concatenate(texts), "the input", refuse=False)
+    width = pooling.width(self.config.hidden_size)
+    if not len(texts):
+      return np.zeros((0, width), np.float32), 0
+    ids, bounds = np.concatenate(texts), np.cumsum([0, *map(len, texts)])
+    self.tokenizer.check_known(ids, "the input", refuse=False)
     longest = pooling.max_length or 2**31
     layout = layout_after(prompt, self.tokenizer, longest)
     max_tokens = longest - layout.num_special
-    rows = []
-    for ids in texts:
-      spans = self.tokenizer.kept_ranges(np.array([[0]]), np.array([[len(ids)]]), max_tokens)
-      made = layout.assemble(ids, spans, min(len(ids), max_tokens) + layout.num_special)
-      rows.append(Row(made.ids[0], made.type_ids[0]))
-    vectors = np.array(self.run(rows, _pooled(pooling)), np.float32)
-    width = pooling.width(self.config.hidden_size)
-    return vectors.reshape(len(rows), width), sum(len(text) > max_tokens for text in texts)
+    spans = self.tokenizer.kept_ranges(bounds[:-1, None], bounds[1:, None], max_tokens)
+    pieces = Pieces(ids, np.zeros((0, 2), int), bounds[:-1], bounds[1:], ())
+    rows = TaskRows(layout, pieces, spans, np.arange(len(texts)))
+    function = functools.partial(self._vectors, pooling)
+    vectors = embedding.embed_rows(
+      function, self.params, rows, self.config.max_length, self._texts_in_a_row, width
+    )
+    return vectors, int(np.sum(np.diff(bounds) > max_tokens))
+
+  def _vectors(
+    self, pooling: Pooling, params: Any, batch: embedding.Packed
+  ) -> Float[Array, "B S D"]:
+    return self._compiled_vectors(pooling, params, batch)
 
   def embed(
     self,
@@ -292,11 +300,11 @@ class Model:
     return self._predictor.predict_records(records)
 
   def export(
-    self, output: files.PathLike, format: str, max_length: int | None = None
+    self, output: files.PathLike, format: str, max_length: int | None = None, int8: bool = False
   ) -> dict[str, Any]:
     """As `plmx export` does, in the format `hf`, `orbax` or `onnx`."""
     params = jax.device_get(self.params)  # These, since the caller may have replaced them.
-    return export(self.saved.with_params(params), format, output, max_length)
+    return export(self.saved.with_params(params), format, output, max_length, int8)
 
 
 def warn_of_cuts(cut: int, total: int, pooling: Pooling) -> None:

@@ -164,12 +164,24 @@ def _largest_difference(want: Outputs, got: Outputs, model: SavedModel) -> float
   return max(differences)
 
 
+def _relative_error(want: Outputs, got: Outputs) -> float:
+  """The most of any output, on the row that has no padding."""
+  rows = [(np.asarray(want[name][0]), got[name][0]) for name in got]
+  return max(float(np.linalg.norm(a - b) / np.linalg.norm(a)) for a, b in rows)
+
+
 def export(
-  model: SavedModel, kind: str, output: files.PathLike, max_length: int | None = None
+  model: SavedModel,
+  kind: str,
+  output: files.PathLike,
+  max_length: int | None = None,
+  int8: bool = False,
 ) -> dict[str, Any]:
   """`max_length` is the longest input that the export is made for."""
   if kind not in FORMATS:
     raise Error(f"There is no export format {kind!r}. {suggestion(kind, FORMATS)}")
+  if int8 and kind != "onnx":
+    raise Error(f"int8 is only for the format onnx, not for {kind}. Leave it out.")
   limit = model.config.max_length
   length = max_length or model.config.working_length
   if not 0 < length <= (limit or length):
@@ -181,11 +193,16 @@ def export(
     if model.knowledge:
       model.knowledge.save(folder)
     use = FORMATS[kind].write(model, folder, length)
-    files.write_text(folder / "README.md", _model_card(model, use))
     if load_tokenizer(folder).fingerprint != model.tokenizer.fingerprint:
       raise Error(f"The tokenizer of {model.source} changed when it was written. Report this.")
     probe = _probe(model, min(length, _PROBE_LENGTH))
     want = signature.compiled(model)(probe)
     got = FORMATS[kind].reload(model, folder)(probe)
-    difference = _largest_difference(want, got, model)
-  return {"format": kind, "output": str(Path(output)), "largest_difference": difference}
+    result = {"largest_difference": _largest_difference(want, got, model)}
+    if int8:
+      from plmx.interop.onnx import writer
+
+      use += writer.quantize(folder)
+      result["int8_relative_error"] = _relative_error(want, writer.reload(folder)(probe))
+    files.write_text(folder / "README.md", _model_card(model, use))
+  return {"format": kind, "output": str(Path(output)), **result}

@@ -44,7 +44,7 @@ def open_to_run(source: files.PathLike, dtype: str = "float32", **given: Any) ->
   model = open_model(source)
   given = {name: value for name, value in given.items() if value is not None}
   own = {name: to_plain(value) for name, value in given.items() if plugins.is_custom(value)}
-  for name in model.own_code.keys() - own.keys():
+  if name := next((name for name in model.own_code if name not in own), None):
     raise Error(
       f"{source} was trained with {model.own_code[name]}, and plmx runs no code that a file names. "
       f"Pass it, as {name}=... in Python or as --{name}."

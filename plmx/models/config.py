@@ -14,7 +14,6 @@ from plmx.kernels.tiling import DEFAULT
 
 _USUAL_LENGTH = 512
 # The settings that may hold a user's code.
-OWN_CODE = ("attention", "attention_module", "mlp_module", "norm_module")
 
 
 @functools.cache
@@ -324,12 +323,16 @@ class EncoderConfig:
         "which has no limit."
       )
 
-  def check_packing(self) -> None:
-    """What belongs to a whole row cannot be shared by several sequences."""
+  @property
+  def against_packing(self) -> list[str]:
+    """The settings for what belongs to a whole row, which several sequences cannot share."""
     parts = [f"model.{name}" for name in PARTS if getattr(self, name)]
     if "packing" not in self.architecture.features:
       parts.append(f"model.encoder={self.encoder}")
-    if parts:
+    return parts
+
+  def check_packing(self) -> None:
+    if parts := self.against_packing:
       raise Error(
         f"data.pack cannot go with {parts[0]}, which needs a row to itself. Unset data.pack."
       )

@@ -16,10 +16,10 @@ from plmx import log
 from plmx.charts import Plot
 from plmx.config.defaults import Config
 from plmx.config.keys.promcse import POOLINGS
-from plmx.data.buckets import Epochs, choose_lengths, padded_lengths
+from plmx.data.buckets import choose_lengths, padded_lengths
 from plmx.data.embeddings.benchmark import Benchmark
 from plmx.data.random import RowRandom
-from plmx.data.task_rows import TaskRows, sampled_ids, tokenize
+from plmx.data.task_rows import sampled_ids, tokenize
 from plmx.errors import Error
 from plmx.kernels.dropout import fold_in
 from plmx.models.encoder import make_encoder
@@ -27,6 +27,7 @@ from plmx.models.layers import Linear
 from plmx.models.pooling import Pooling, pool
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
 from plmx.tasks.contrastive_data import load_data
+from plmx.tasks.contrastive_rows import TrainingRows
 from plmx.tasks.embedding_inputs import embedding_rows, prompted
 from plmx.tasks.embedding_losses import (
   anchor_losses,
@@ -43,20 +44,13 @@ _INPUTS = (*TOKEN_INPUTS, "class_positions")
 class Contrastive(TextTask):
   def __init__(self, config: Config) -> None:
     super().__init__(config)
-    data, task = config.data, config.task
     self._data = load_data(config, self.given_tokenizer)
     self.use_tokenizer(self._data.tokenizer, self._data.tokenizer.layout(1))
-    self._has_scored_pairs = self._data.scores is not None and self._data.scores.ndim == 1
     self._resolve(len(self._data.views))
     self._check_known()
-    views = self._training_rows()
-    self._views = views * 2 if len(views) == 1 else views  # Only dropout tells these two apart.
-    lengths = np.max([view.lengths for view in views], axis=0)
-    padded = padded_lengths(lengths, choose_lengths(lengths, data.buckets, data.seq_len))
-    self._epochs = Epochs(padded, config.batch_size, config.seed)
-    self.train_rows, self.largest_step = len(padded), self._epochs.longest_step
-    flops = len(self._views) * np.mean(self.encoder_config.flops_per_row(padded))
-    self.flops_per_row = float(flops * (1 if task.train_encoder else 2 / 3))
+    self._rows = TrainingRows(config, self._data, self.pooling)
+    self.train_rows, self.largest_step = self._rows.count, self._rows.largest_step
+    self.flops_per_row = self._mean_flops() * (1 if config.task.train_encoder else 2 / 3)
     self.best_by = self._data.dev.metric if self._data.dev else None
     self._score_on(self._data.dev)
 
@@ -70,24 +64,14 @@ class Contrastive(TextTask):
           sampled_ids(self.tokenizer, benchmark.texts), f"the {name} texts"
         )
 
-  def _training_rows(self) -> list[TaskRows]:
-    """If the model has prompts for search, an anchor is a query, and the others are documents."""
-    pooling, seq_len, count = self.pooling, self.config.data.seq_len, len(self._data.views)
-    query, document = pooling.search_prompts
-    is_search = count > 1 and (query or document) and not self._has_scored_pairs
-    prompts = [query, *[document] * (count - 1)] if is_search else [pooling.prompt()] * count
-    length = min(seq_len, pooling.max_length or seq_len)
-    views = [
-      embedding_rows(view, self.tokenizer, length, prompt)
-      for view, prompt in zip(self._data.views, prompts, strict=True)
+  def _mean_flops(self) -> float:
+    lengths, counts = np.unique(self._rows.lengths, return_counts=True)
+    of_text = self.encoder_config.flops_per_row
+    flops = [
+      sum((views.stop - views.start) * of_text(own) for views, own in self._rows.groups(length))
+      for length in lengths.tolist()
     ]
-    is_cut = [
-      (v.spans.stops - v.spans.starts)[:, 0] < v.pieces.stops - v.pieces.starts for v in views
-    ]
-    if cut := np.sum(is_cut):
-      setting = "data.seq_len" if length == seq_len else "task.max_length"
-      log.info(f"{cut:,} texts are cut to {length} tokens ({setting}) in training.")
-    return views
+    return float(np.average(flops, weights=counts))
 
   def _resolve(self, num_views: int) -> None:
     task, model, own = self.config.task, self.config.model, self._inherited_pooling
@@ -154,7 +138,8 @@ class Contrastive(TextTask):
 
   def init(self, key: PRNGKeyArray) -> Parameters:
     cfg, (encoder_key, pooler_key) = self.encoder_config, jax.random.split(key)
-    tokens = tokens_of(self._views[0].batch(np.arange(1), self.config.data.seq_len))
+    (anchors, *_), _ = self._rows.at(0)
+    tokens = tokens_of(anchors.batch(np.arange(1), self.config.data.seq_len))
     params = {"encoder": make_encoder(cfg).init(encoder_key, tokens)["params"]}
     kind = self.pooling.kind
     if kind == "pooler" or (kind == "cls" and self.config.task.dense_for_cls is not False):
@@ -182,13 +167,17 @@ class Contrastive(TextTask):
     params = unflatten_dict(flatten_dict(context.frozen or {}) | flatten_dict(params))
     if not context.training:
       return Output(outputs=self._embed(params, batch, None, self.pooling))
-    count, views = batch["texts"].shape
-    rows = {name: batch[name].reshape(count * views, *batch[name].shape[2:]) for name in _INPUTS}
-    keys = fold_in(batch["keys"][:, None], jnp.arange(views)).reshape(-1)
     kind = "pooler" if "pooler" in params else self.pooling.kind
-    vectors = self._embed(params, rows, keys, Pooling(kind, dimensions=self.pooling.dimensions))
+    pooling = Pooling(kind, dimensions=self.pooling.dimensions)
+    count, num_views, longest = batch["ids"].shape
+    keys, vectors = fold_in(batch["keys"][:, None], jnp.arange(num_views)), []
+    for views, length in self._rows.groups(longest):
+      rows = {name: batch[name][:, views, :length].reshape(-1, length) for name in TOKEN_INPUTS}
+      rows["class_positions"] = batch["class_positions"][:, views].reshape(-1)
+      found = self._embed(params, rows, keys[:, views].reshape(-1), pooling)
+      vectors.append(found.reshape(count, -1, found.shape[-1]))
     about = {name: batch[name] for name in ("texts", "is_real", "scores") if name in batch}
-    return Output(outputs=(vectors.reshape(count, views, -1), about))
+    return Output(outputs=(jnp.concatenate(vectors, 1), about))
 
   def couple(self, outputs: Tree) -> Mapping[str, Float[Array, ""]]:
     """Each loss is summed over the whole vectors and their first `task.matryoshka` numbers."""
@@ -199,7 +188,7 @@ class Contrastive(TextTask):
 
   def _losses(self, vectors: Float[Array, "N V D"], rows: Batch) -> dict[str, Float[Array, ""]]:
     task, texts, is_real = self.config.task, rows["texts"], rows["is_real"]
-    if self._has_scored_pairs:
+    if self._data.has_scored_pairs:
       return {"ranking_loss": ranking_loss(vectors, rows["scores"], is_real, task.temperature)}
     settings = task.temperature, task.hinge_margin, task.hard_negative_weight
     contrast, hinge = anchor_losses(vectors, find_negatives(texts, is_real), *settings)
@@ -212,8 +201,8 @@ class Contrastive(TextTask):
     return {name: each.mean(where=is_real) for name, each in losses.items()}
 
   def batch(self, step: int, rows: Int[np.ndarray, "B"]) -> Batch:
-    planned = self._epochs.batch(step)
-    views = [view.batch(planned.rows[rows], planned.length) for view in self._views]
+    texts, planned = self._rows.at(step)
+    views = [view.batch(planned.rows[rows], planned.length) for view in texts]
     batch = {name: np.stack([view[name] for view in views], axis=1) for name in _INPUTS}
     hashes = RowRandom.of(0, batch["ids"], batch["position_ids"]).keys.sum(-1).astype(np.uint32)
     if self._data.scores is not None:
@@ -243,18 +232,23 @@ class Contrastive(TextTask):
     task._score_on(self._data.test)
     return task
 
-  def fingerprints(self) -> Mapping[str, str]:
-    digest = hashlib.sha256()
-    for view in self._data.views:
+  def _training_hash(self) -> str:
+    data, digest = self._data, hashlib.sha256()
+    if data.fingerprint:
+      return data.fingerprint
+    for view in data.views:
       for array in (view.ids, view.starts, view.stops):
-        digest.update(np.ascontiguousarray(array).data)
-    if self._data.scores is not None and (self._has_scored_pairs or self.config.task.scores_weight):
-      digest.update(self._data.scores.tobytes())
+        digest.update(np.ascontiguousarray(array[:]).data)
+    if data.scores is not None and (data.has_scored_pairs or self.config.task.scores_weight):
+      digest.update(data.scores.tobytes())
+    return digest.hexdigest()
+
+  def fingerprints(self) -> Mapping[str, str]:
     scored = {"data.eval_path": self._data.dev, "data.test_path": self._data.test}
     hashes = {
       k: hashlib.sha256(repr(b and b.texts).encode()).hexdigest() for k, b in scored.items()
     }
-    return {**super().fingerprints(), "data.path": digest.hexdigest(), **hashes}
+    return {**super().fingerprints(), "data.path": self._training_hash(), **hashes}
 
   def describe(self, batch: Batch) -> list[dict[str, Any]]:
     count, described = batch["texts"].shape[1], []

@@ -1,20 +1,22 @@
 """From the `data.*` settings to the texts that embeddings are trained, chosen and tested on."""
 
 import filecmp
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from plmx import log
 from plmx.config.defaults import Config
-from plmx.data import overlap
+from plmx.data import overlap, ragged
 from plmx.data.corpus import Corpus, is_corpus
 from plmx.data.embeddings import retrieval, views
 from plmx.data.embeddings.benchmark import Benchmark
 from plmx.data.embeddings.similarity import Pair, Similarity, read_similarity
+from plmx.data.random import shuffled
 from plmx.data.tables.records import Options
 from plmx.data.task_files import splits
 from plmx.data.task_files.texts import Texts
@@ -28,6 +30,15 @@ from plmx.tasks.finetuning.splits import reading_options
 from plmx.tasks.text import new_tokenizer
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
+_NO_DOCUMENTS = np.zeros(0, int)
+_ITEMS = {"sentences": "sentences", "titles": "documents", "links": "links"}  # By data.views.
+
+
+class Parts(NamedTuple):
+  """A corpus that is read a random part at a time, so that a start need not read it all."""
+
+  count: int  # In an epoch.
+  views: Callable[[int], list[Pieces]]  # Of a part, by its number over all epochs.
 
 
 class Data(NamedTuple):
@@ -36,6 +47,12 @@ class Data(NamedTuple):
   scores: np.ndarray | None  # As `views.file_scores` gives them.
   dev: Benchmark | None
   test: Benchmark | None
+  parts: Parts | None  # If there are several, `views` are the first one's.
+  fingerprint: str | None  # Of a corpus, whose tokens are then not read to make one.
+
+  @property
+  def has_scored_pairs(self) -> bool:
+    return self.scores is not None and self.scores.ndim == 1
 
 
 class _Source(NamedTuple):
@@ -45,6 +62,8 @@ class _Source(NamedTuple):
   scored: list[overlap.Ranges]  # The tokens of their anchors and positives.
   scores: np.ndarray | None = None
   golds: Sequence[float] = ()  # Of the held-out pairs, if they are scored ones.
+  parts: Parts | None = None
+  fingerprint: str | None = None
 
 
 def _ranges(pieces: Pieces) -> overlap.Ranges:
@@ -91,11 +110,39 @@ def _from_file(config: Config, tokenizer: Tokenizer | None) -> _Source:
   return _Source(tokenizer, trained, pairs, scored if pairs else [], scores, golds)
 
 
-def _rarest_links(corpus: Corpus, sources: Pieces, targets: Pieces) -> Int[np.ndarray, "N"]:
-  """Each source's link to its least linked target, since training loses every link to that."""
-  documents = np.searchsorted(corpus.token_bounds, targets.starts)
-  order = np.lexsort((np.bincount(corpus.links)[documents], sources.starts))
-  return order[np.diff(sources.starts[order], prepend=-1) > 0]
+def _items_of_part(seed: int, total: int, count: int, number: int) -> Int[np.ndarray, "N"]:
+  """Every `count` parts share out the `total` items anew."""
+  if count == 1:
+    return np.arange(total)
+  places = np.arange(number * total // count, (number + 1) * total // count)
+  return np.sort(shuffled(seed, places, total))
+
+
+def _rarest_links(
+  corpus: Corpus, links: Int[np.ndarray, "N"], sample: Int[np.ndarray, "M"]
+) -> Int[np.ndarray, "K"]:
+  """Each source's link to the target that the `sample` of links names least.
+
+  Training loses every link to that target.
+  """
+  (sources, targets), named = views.link_ends(corpus, links), np.sort(corpus.links[sample])
+  counts = np.searchsorted(named, targets, "right") - np.searchsorted(named, targets)
+  order = np.lexsort((counts, sources))
+  return links[order[np.diff(sources[order], prepend=-1) > 0]]
+
+
+def _held_out_views(
+  corpus: Corpus, documents: Int[np.ndarray, "N"], data: Config, sample: Int[np.ndarray, "M"]
+) -> list[Pieces]:
+  items = documents
+  if data.views == "links":
+    bounds = corpus.link_bounds
+    _, items = ragged.items_between(bounds[documents], bounds[documents + 1])
+    if data.drop_overlap:
+      items = _rarest_links(corpus, items, sample)
+  sides = views.corpus_views(corpus, items, data.views, _NO_DOCUMENTS)
+  count = len(sides[0].starts)
+  return [views.take(side, np.arange(0, count, count // _MOST_HELD_OUT + 1)) for side in sides]
 
 
 def _from_corpus(config: Config, tokenizer: Tokenizer | None) -> _Source:
@@ -103,19 +150,33 @@ def _from_corpus(config: Config, tokenizer: Tokenizer | None) -> _Source:
   corpus = open_corpus(
     data.path, tokenizer, config.model.vocab_size, data.tokenizer_kind, data.encoding
   )
-  train, pairs, scored = np.arange(corpus.num_documents), [], []
+  total = views.count_items(corpus, data.views)
+  size = max(data.rows_at_once or total, config.batch_size)
+  count = max(math.ceil(total / size), 1)
+  held_out, pairs, scored = _NO_DOCUMENTS, [], []
   if not data.eval_path and data.views != "sentences":
-    train, held_out = corpus.split(_HELD_OUT_SHARE)
-    sides = views.corpus_views(corpus, held_out, data.views)
-    chosen = np.arange(len(sides[0].starts))
-    if data.views == "links" and data.drop_overlap:
-      chosen = _rarest_links(corpus, *sides)
-    chosen = chosen[:: len(chosen) // _MOST_HELD_OUT + 1]
-    for n in chosen:
+    _, held_out = corpus.split(_HELD_OUT_SHARE)
+    sides = _held_out_views(corpus, held_out, data, _items_of_part(0, total, count, 0))
+    for n in range(len(sides[0].starts)):
       ids = (side.ids[side.starts[n] : side.stops[n]][: data.seq_len].tolist() for side in sides)
       pairs.append(list(map(corpus.tokenizer.backend.decode, ids)))
-    scored = [_ranges(side).take(chosen) for side in sides]
-  return _Source(corpus.tokenizer, views.corpus_views(corpus, train, data.views), pairs, scored)
+    scored = list(map(_ranges, sides))
+
+  def part(number: int) -> list[Pieces]:
+    items = _items_of_part(config.seed, total, count, number)
+    return views.corpus_views(corpus, items, data.views, held_out)
+
+  fingerprint = corpus.fingerprint if data.rows_at_once else None
+  source = _Source(corpus.tokenizer, part(0), pairs, scored, fingerprint=fingerprint)
+  rows = len(source.views[0].starts)
+  if count == 1:
+    log.info(f"The {total:,} {_ITEMS[data.views]} of {corpus.name} give {rows:,} training rows.")
+    return source
+  log.info(
+    f"The {total:,} {_ITEMS[data.views]} of {corpus.name} are read in {count:,} random parts "
+    f"(data.rows_at_once). The first gives {rows:,} training rows, and the counts below are its."
+  )
+  return source._replace(parts=Parts(count, part))
 
 
 def _is_copy(path: Any, other: Any) -> bool:
@@ -123,18 +184,38 @@ def _is_copy(path: Any, other: Any) -> bool:
   return are_files and filecmp.cmp(path, other, shallow=False)
 
 
-def _without_scored(
+def _scored_texts(
   data: Config, source: _Source, given: dict[str, Benchmark | None]
-) -> Int[np.ndarray, "N"]:
-  """The rows that hold no scored text, in any of their places."""
+) -> list[overlap.Ranges]:
   scored = list(source.scored)
   for key, benchmark in given.items():
     if benchmark and _is_copy(data.path, data[key]):
       leaks.announce_training_scores(f"data.{key}")
     elif benchmark:
       scored.append(_ranges(tokenize(source.tokenizer, benchmark.scored_texts)))
-  is_scored = np.any([overlap.among(_ranges(view), scored) for view in source.views], axis=0)
-  return leaks.rows_to_train_on(is_scored, data.drop_overlap, views.unit_of(len(source.views)))
+  return scored
+
+
+def _is_scored(rows: Sequence[Pieces], scored: Sequence[overlap.Ranges]) -> Bool[np.ndarray, "N"]:
+  """Whether a row holds a scored text, in any of its places."""
+  return np.any([overlap.among(_ranges(view), scored) for view in rows], axis=0)
+
+
+def _taken(data: Config, rows: Sequence[Pieces], kept: Int[np.ndarray, "N"]) -> list[Pieces]:
+  if len(kept) < 2:
+    raise Error(
+      f"{data.path} gives {len(kept)} row(s) with data.views={data.views}, but a contrast needs "
+      "others to tell each from. Add more, or change data.views."
+    )
+  return [views.take(view, kept) for view in rows]
+
+
+def _without_scored(data: Config, parts: Parts, scored: Sequence[overlap.Ranges]) -> Parts:
+  def part(number: int) -> list[Pieces]:
+    rows = parts.views(number)
+    return _taken(data, rows, np.flatnonzero(~_is_scored(rows, scored)))
+
+  return parts._replace(views=part)
 
 
 def _held_out(source: _Source) -> Benchmark | None:
@@ -162,13 +243,11 @@ def load_data(config: Config, tokenizer: Tokenizer | None) -> Data:
   test = _benchmark(data.test_path, "test", data.encoding)
   source = (_from_file if data.views == "columns" else _from_corpus)(config, tokenizer)
   tokenizer, pairs = source.tokenizer, source.pairs
-  kept = _without_scored(data, source, {"eval_path": dev, "test_path": test})
-  found = [views.take(view, kept) for view in source.views]
-  if len(found[0].starts) < 2:
-    raise Error(
-      f"{data.path} gives {len(found[0].starts)} row(s) with data.views={data.views}, but a "
-      "contrast needs others to tell each from. Add more, or change data.views."
-    )
+  scored = _scored_texts(data, source, {"eval_path": dev, "test_path": test})
+  unit = views.unit_of(len(source.views))
+  kept = leaks.rows_to_train_on(_is_scored(source.views, scored), data.drop_overlap, unit)
+  found = _taken(data, source.views, kept)
+  parts = source.parts and _without_scored(data, source.parts, scored if data.drop_overlap else [])
   if pairs:
     log.info(f"data.eval_path is unset, so {len(pairs):,} pairs are held out, to be scored.")
   elif not dev:
@@ -176,4 +255,4 @@ def load_data(config: Config, tokenizer: Tokenizer | None) -> Data:
       "data.eval_path is unset, so the last weights are kept. STS-B's dev file would choose."
     )
   scores = None if source.scores is None else source.scores[kept]
-  return Data(tokenizer, found, scores, dev or _held_out(source), test)
+  return Data(tokenizer, found, scores, dev or _held_out(source), test, parts, source.fingerprint)

@@ -25,6 +25,14 @@ def divergence(
   return (jnp.exp(theirs) * (theirs - ours)).sum(-1) * temperature**2
 
 
+def binary_divergence(
+  logits: Float[Array, "B C"], taught: Float[Array, "B C"], temperature: float
+) -> Float[Array, "B"]:
+  """Its mean over C choices between yes and no, each given as the logit of yes."""
+  ours, theirs = (jnp.stack([x, jnp.zeros_like(x)], -1) for x in (logits, taught))
+  return divergence(ours, theirs, temperature).mean(1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Teacher:
   """It reads the student's rows, without dropout. Its weights are among a run's frozen ones."""

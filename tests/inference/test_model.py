@@ -6,8 +6,10 @@ import pytest
 
 import plmx
 from plmx.inference.batching import Row, run_in_buckets
+from plmx.inference.embedding import plan_rows
 from plmx.inference.model import Model
 from plmx.interop.export import export
+from plmx.models.config import ENCODERS
 from plmx.models.layers import Tokens
 from plmx.models.pooling import Pooling
 from tests import support
@@ -51,6 +53,32 @@ def test_each_pooling_equals_a_text_at_a_time_in_transformers(model, theirs, poo
   states = [np.concatenate(theirs(ids).hidden_states) for ids in model.tokenize(TEXTS)]
   want = [s[layers].mean((0, 1)) if layers else s[-1, 0] for s in states]
   np.testing.assert_allclose(model.embed(TEXTS, pooling), np.array(want), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_texts_that_share_a_row_get_the_vectors_of_a_row_each(encoder):
+  model = Model(toys.model(toys.HEADS["none"], encoder=encoder, relative_clip=4))
+  texts = [" ".join(toys.LETTERS[n % 5 : n % 5 + n % 9]) for n in range(20)]
+  rows = [
+    Row(ids, model.tokenizer.backend.encode(text).type_ids)
+    for text, ids in zip(texts, model.tokenize(texts), strict=True)
+  ]
+  alone = [
+    x["last_hidden_state"][: len(row.ids)] for x, row in zip(model.run(rows), rows, strict=True)
+  ]
+  np.testing.assert_allclose(model.embed(texts), [x.mean(0) for x in alone], atol=1e-5)
+
+
+def test_many_texts_fill_rows_of_few_lengths_on_every_device(model):
+  lengths = np.random.default_rng(0).geometric(1 / 30, 3000).clip(3, 512)
+  planned = plan_rows(lengths, 512, 8)
+  rows = [(length, row) for length, some in planned.items() for row in some]
+  assert sorted(n for _, row in rows for n in row) == list(range(3000))
+  assert all(lengths[row].sum() <= length and len(row) <= 8 for length, row in rows)
+  assert set(planned) <= {64, 256, 512} and sum(n for n, _ in rows) < 1.05 * lengths.sum()
+  np.testing.assert_allclose(
+    model.embed(TEXTS * 100), np.tile(model.embed(TEXTS), (100, 1)), atol=1e-5
+  )
 
 
 def test_fill_mask_gives_the_probabilities_of_each_mask(model, theirs):

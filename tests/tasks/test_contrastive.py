@@ -1,11 +1,17 @@
+import math
+
 import jax
 import numpy as np
 import pytest
 
 import plmx
 from plmx.checkpoints import saved_model
+from plmx.data.corpus import Corpus
 from plmx.data.embeddings.views import read_views
 from plmx.data.tables.records import Options
+from plmx.data.tokenizers.loading import load_tokenizer
+from plmx.data.tokenizers.wordpiece import SPECIAL_TOKENS
+from plmx.data_pipelines.prepare import prepare
 from plmx.tasks.base import Context, configured
 from plmx.tasks.embedding_losses import anchor_losses, find_negatives
 from plmx.tools.run_groups import Group, read_run
@@ -171,6 +177,64 @@ def test_a_corpus_gives_pairs_that_keep_clear_of_the_held_out(views, tmp_path):
     in {"sentences": [60], "titles": [57], "links": [60 - 3 * 3]}[views]
   )
   assert task.best_by == (None if views == "sentences" else "ndcg_at_10")
+
+
+def numbered_pages(folder, count):
+  """Page n says w<n>, and links to the next. Two pages share each title."""
+  pages = [
+    {"id": n, "title": f"t{n // 2}", "text": f"w{n} " * 12, "links": [(n + 1) % count]}
+    for n in range(count)
+  ]
+  pieces = [*SPECIAL_TOKENS, *THINGS, "a", "the", "of", "is", "so", "very"]
+  pieces += [f"{letter}{n}" for letter in "tw" for n in range(count)]
+  (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
+  source = support.write_jsonl(folder / "pages.jsonl", pages)
+  prepare([source], folder / "corpus", tokenizer=load_tokenizer(folder / "vocab.txt"))
+  return str(folder / "corpus")
+
+
+def first_words(task, steps):
+  batches = (task.batch(step, np.arange(task.config.batch_size)) for step in steps)
+  rows = np.concatenate([batch["ids"][batch["is_real"], :, 1] for batch in batches])
+  return [tuple(task.tokenizer.pieces(row)) for row in rows]
+
+
+@pytest.mark.parametrize("views", ["titles", "links"])
+def test_a_corpus_read_in_parts_gives_the_same_rows_and_none_that_is_scored(views, tmp_path):
+  data = {"data__path": numbered_pages(tmp_path, 400), "data__eval_path": None}
+  whole, parted, again = (
+    make_task(config_of(tmp_path, **data, data__views=views, data__rows_at_once=size))[0]
+    for size in (0, 100, 100)
+  )
+  want = set(first_words(whole, range(math.ceil(whole.train_rows / 32))))
+  steps = parted.train_rows // 32
+  epochs = [first_words(parted, range(n * steps, (n + 1) * steps)) for n in range(3)]
+  assert 300 < len(want) < 380 and set().union(*epochs) == want and epochs[0] != epochs[1]
+  assert all(len(set(rows)) > 0.95 * len(want) and len(rows) < 1.1 * len(want) for rows in epochs)
+  assert first_words(again, [2 * steps + 5]) == first_words(parted, [2 * steps + 5])
+
+
+def test_a_start_reads_only_the_first_part_of_a_corpus(tmp_path, monkeypatch):
+  config = config_of(tmp_path, data__path=numbered_pages(tmp_path, 400), data__views="titles")
+  asked, texts = [], Corpus.texts
+  monkeypatch.setattr(Corpus, "texts", lambda self, n: asked.extend(n) or texts(self, n))
+  task = make_task(support.changed(config, data__rows_at_once=40))[0]
+  assert task.fingerprints()["data.path"] == Corpus(config.data.path).fingerprint
+  assert len(asked) == 40
+
+
+def test_short_queries_get_short_rows_and_the_same_vectors(tmp_path):
+  config = config_of(tmp_path, data__path=numbered_pages(tmp_path, 60), data__views="titles")
+  task = configured(make_task(config)[0], {"model.dtype": "float32"})
+  (params, frozen), batch = jax.jit(task.init)(jax.random.key(0)), task.batch(0, np.arange(4))
+
+  def vectors():
+    return jax.jit(lambda: task.forward(params, batch, Context(True, frozen, None, None)).outputs)()
+
+  assert [length for _, length in task._rows.groups(batch["ids"].shape[-1])] == [8, 16]
+  apart = vectors()
+  task._rows.groups = lambda length: [(slice(0, 2), length)]
+  np.testing.assert_allclose(apart[0], vectors()[0], atol=1e-5)
 
 
 def test_real_nli_files_become_triplets(real_data):

@@ -19,6 +19,14 @@ CONTRASTIVE = {
     at_least(1),
     in_version_1=1,
   ),
+  "data.rows_at_once": Setting(
+    int,
+    65536,
+    "A corpus with more sentences, titles or links is read in random parts of at most this many. "
+    "0 reads all before the first step.",
+    at_least(0),
+    in_version_1=0,
+  ),
   "task.query_prompt": Setting(
     str, None, "Words to put before each query, such as `query: `. Unset: those of `init_from`."
   ),

@@ -162,6 +162,8 @@ OWN_MODULES = {
   "model.norm_module": Setting(object, None, "The same for every LayerNorm.", is_code=True),
 }
 BLOCK |= OWN_MODULES
+# The `model.*` settings that a saved model needs to be given again.
+OWN_CODE = ("attention", *(key.removeprefix("model.") for key in OWN_MODULES))
 
 TEACHER = {
   "task.teacher": Setting(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from plmx import log
-from plmx.data import ragged, tables
+from plmx.data import tables
 from plmx.data.corpus import Corpus
 from plmx.data.embeddings import retrieval
 from plmx.data.tables import columns
@@ -26,6 +26,7 @@ _ROLES = (columns.ANCHORS, columns.POSITIVES, columns.NEGATIVES)
 # A column called `label` may hold classes, whose order means nothing.
 _SIMILARITY_NAMES = ("score", "similarity", "relatedness_score", "分数")
 _SCORES = ("pos_scores", "neg_scores")  # BGE's.
+_NO_OFFSETS = np.zeros((0, 2), int)
 
 
 def _items(record: Record, key: str) -> list[str]:
@@ -188,27 +189,42 @@ def file_scores(examples: Sequence[Texts]) -> Float[np.ndarray, "N *W"] | None:
   return np.array([own + (0.0,) * (count - len(own)) for own in labels], np.float32)
 
 
-def _ranges(corpus: Corpus, bounds: np.ndarray, which: Int[np.ndarray, "N"]) -> Pieces:
-  return Pieces(corpus.tokens, np.zeros((0, 2), int), bounds[which], bounds[which + 1], ())
+def _documents(corpus: Corpus, which: Int[np.ndarray, "N"]) -> Pieces:
+  _, starts, stops = corpus.texts(which)
+  return Pieces(corpus.tokens, _NO_OFFSETS, starts, stops, ())
 
 
-def corpus_views(corpus: Corpus, documents: Int[np.ndarray, "N"], kind: str) -> list[Pieces]:
-  """Of these documents: each sentence; each title with its text; or the two ends of each link.
+def link_ends(
+  corpus: Corpus, links: Int[np.ndarray, "N"]
+) -> tuple[Int[np.ndarray, "N"], Int[np.ndarray, "N"]]:
+  """The documents that these links lead from, and to."""
+  return np.searchsorted(corpus.link_bounds, links, "right") - 1, corpus.links[links]
 
-  A link may lead out of the documents only if they are the smaller part, the held-out one.
+
+def count_items(corpus: Corpus, kind: str) -> int:
+  """An item is what may give a row: a sentence, a document for its title, or a link."""
+  counts = {
+    "sentences": len(corpus.sentence_bounds) - 1,
+    "titles": corpus.num_documents,
+    "links": len(corpus.links),
+  }
+  return counts[kind]
+
+
+def corpus_views(
+  corpus: Corpus, items: Int[np.ndarray, "N"], kind: str, left_out: Int[np.ndarray, "M"]
+) -> list[Pieces]:
+  """Each sentence; each title with its text; or the two ends of each link.
+
+  No pair holds one of the documents that are `left_out`, and a document without a title makes none.
   """
   if kind == "sentences":
-    bounds = corpus.document_bounds
-    sentences = ragged.items_between(bounds[documents], bounds[documents + 1])[1]
-    return [_ranges(corpus, corpus.sentence_bounds, sentences)]
+    bounds = corpus.sentence_bounds
+    return [Pieces(corpus.tokens, _NO_OFFSETS, bounds[items], bounds[items + 1], ())]
   if kind == "titles":
-    titles = {n: title for n in documents.tolist() if (title := corpus.titles[n].strip())}
-    if len(titles) < len(documents):
-      log.info(f"{len(documents) - len(titles):,} document(s) have no title, and make no pair.")
-    bodies = _ranges(corpus, corpus.token_bounds, np.array(list(titles), int))
+    documents = items[~np.isin(items, left_out)].tolist()
+    titles = {n: title for n in documents if (title := corpus.titles[n].strip())}
+    bodies = _documents(corpus, np.array(list(titles), int))
     return [tokenize(corpus.tokenizer, list(titles.values())), bodies]
-  bounds = corpus.link_bounds
-  owners, places = ragged.items_between(bounds[documents], bounds[documents + 1])
-  sources, targets = documents[owners], corpus.links[places]
-  is_open = np.isin(targets, documents) | (2 * len(documents) < corpus.num_documents)
-  return [_ranges(corpus, corpus.token_bounds, ends[is_open]) for ends in (sources, targets)]
+  ends = np.stack(link_ends(corpus, items))
+  return [_documents(corpus, end) for end in ends[:, ~np.isin(ends, left_out).any(0)]]

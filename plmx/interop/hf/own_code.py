@@ -10,11 +10,12 @@ from typing import Any
 
 from plmx import files
 from plmx.checkpoints import saved_model
+from plmx.config.keys.text import OWN_CODE
 from plmx.data.tokenizers import Tokenizer
 from plmx.interop.hf import bert, deberta, ernie, prompts
 from plmx.interop.hf.family import OUR_KEY, Family, HeadClass, Json, Weight, linear, norm
 from plmx.kernels.positions import log_buckets
-from plmx.models.config import OWN_CODE, EncoderConfig
+from plmx.models.config import EncoderConfig
 
 _PREFIX = "plmx."
 _MODULE = "modeling_plmx"

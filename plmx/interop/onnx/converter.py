@@ -237,12 +237,12 @@ def _gather(g: Builder, eqn: JaxprEqn, x: str, indices: str) -> str:
   *places, _ = _shape(eqn.invars[1])
   first = numbers.start_indices_batching_dims
   order = [*first, *(axis for axis in range(len(places)) if axis not in first)]
-  x = g.op(
-    "GatherND",
-    g.transpose(x, [*batch, *indexed, *rest]),
-    g.transpose(indices, [*order, len(places)]),
-    batch_dims=len(batch),
-  )
+  x = g.transpose(x, [*batch, *indexed, *rest])
+  indices = g.transpose(indices, [*order, len(places)])
+  if not batch and len(indexed) == 1:  # A table's rows. Only this operator can be quantized.
+    x = g.op("Gather", x, g.op("Squeeze", indices, g.constant([-1])), axis=0)
+  else:
+    x = g.op("GatherND", x, indices, batch_dims=len(batch))
   # Each of its axes, by where the result has it.
   outer = [axis for axis in range(len(result)) if axis not in numbers.offset_dims]
   targets = [outer[axis] for axis in order] + list(numbers.offset_dims)

@@ -41,6 +41,10 @@ the labels."""
 _PROMPTS = """
 
 A text goes after one of the prompts in `model.json`. run.py takes the default one."""
+_INT8 = """
+
+The weights have 8 bits, and each linear layer rounds its inputs by the range of the whole batch. So
+a text's outputs depend slightly on the texts beside it."""
 _ENTITIES = """
 
 It also takes `entity_mask`, which is 1 on the first token of each mention, and the float32
@@ -192,6 +196,27 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   if model.config.entities:
     use += _ENTITIES
   return use
+
+
+def quantize(folder: Path) -> str:
+  """Rewrites the graph with 8-bit weights, and returns what the card should say of that."""
+  from onnxruntime import quantization
+
+  graph, data = onnx.load(folder / "model.onnx"), folder / "model.data"
+  is_large = data.exists()
+  data.unlink(missing_ok=True)
+  # Or it asks for passes that onnxruntime makes anyway, as it opens a graph.
+  quantization.quant_utils.add_pre_process_metadata(graph)
+  quantization.quantize_dynamic(
+    graph,
+    folder / "model.onnx",
+    op_types_to_quantize=["MatMul", "Gather"],
+    per_channel=True,
+    reduce_range=True,  # Without VNNI, an x86 CPU's sums of 8-bit products saturate.
+    use_external_data_format=is_large,
+    extra_options={"EnableSubgraph": True},
+  )
+  return _INT8
 
 
 def reload(folder: Path) -> signature.Computed:

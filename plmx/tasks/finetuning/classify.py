@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.special
@@ -146,9 +145,7 @@ class Multilabel(SequenceKind):
   def divergence(
     self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
   ) -> Float[Array, "B"]:
-    # Each label is a choice between on and off.
-    ours, theirs = (jnp.stack([x["logits"], 0 * x["logits"]], -1) for x in (outputs, taught))
-    return teacher.divergence(ours, theirs, temperature).mean(1)
+    return teacher.binary_divergence(outputs["logits"], taught["logits"], temperature)
 
   def is_on(self, logits: Float[np.ndarray, "*N C"]) -> Bool[np.ndarray, "*N C"]:
     return logits > 0

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
@@ -73,8 +72,7 @@ class Rerank(SequenceKind):
   def divergence(
     self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float
   ) -> Float[Array, "B"]:
-    ours, theirs = (jnp.hstack([x["logits"], 0 * x["logits"]]) for x in (outputs, taught))
-    return teacher.divergence(ours, theirs, temperature)
+    return teacher.binary_divergence(outputs["logits"], taught["logits"], temperature)
 
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [{"score": score} for score in reduced[:, 0].tolist()]
