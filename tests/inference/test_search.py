@@ -9,6 +9,7 @@ import plmx
 from plmx.data.embeddings import keywords, ranking
 from plmx.interop.export import export
 from plmx.models.pooling import Pooling
+from plmx.train.trainer import make_task
 from tests import support
 from tests.interop import toys
 
@@ -85,6 +86,24 @@ def test_reranking_sorts_the_top_by_the_cross_encoder(folder, scores, capsys, mo
   flags[3] = folder / "embedder"
   status, _, log = support.command(capsys, "evaluate", folder / "embedder", *flags)
   assert status == 2 and "is no cross-encoder" in log
+
+
+def test_a_beir_folder_and_a_file_of_documents_train_on_their_pairs(folder, tmp_path):
+  def pairs(path, **changes):
+    config = plmx.get_config("embedder")
+    changes |= {"init_from": str(folder / "embedder"), "data.seq_len": 16, "mesh.data": 1}
+    changes |= {"data.eval_path": str(folder / "qrels/test.tsv"), "data.drop_overlap": False}
+    task = make_task(support.changed(config, data__path=str(path), **changes))[0]
+    return sorted(tuple(row.values()) for row in task.describe(task.batch(0, np.arange(32))))
+
+  def row(query, document):
+    return f"[CLS] a {query} [SEP]", f"[CLS] b {document} [SEP]"
+
+  want = [row(query, DOCUMENTS[n + more]) for n, query in enumerate(QUERIES) for more in (0, 20)]
+  assert pairs(folder) == sorted(want)
+  pages = [("c", "d e"), ("", "f g"), ("", ""), ("h", "i j")]
+  path = support.write_jsonl(tmp_path / "pages.jsonl", [{"title": a, "text": b} for a, b in pages])
+  assert pairs(path, data__text_columns=("title", "text")) == [row("c", "d e"), row("h", "i j")]
 
 
 def test_mined_negatives_are_the_nearest_below_the_margin_and_train_both_kinds(

@@ -41,10 +41,14 @@ def unit_of(num_views: int) -> str:
   return {1: "sentences", 2: "pairs", 3: "triplets"}.get(num_views, "pairs with their negatives")
 
 
+def _score_names(record: Record) -> tuple[str, ...]:
+  """BGE has two lists, and sentence-transformers one."""
+  return _SCORES if record.key(_SCORES[0]) else ("scores", "label")
+
+
 def _teacher_scores(record: Record, count: int) -> list[float] | None:
-  """Of its `count` positives and negatives, in BGE's two lists or sentence-transformers' one."""
-  names = _SCORES if record.key(_SCORES[0]) else ("scores", "label")
-  lists = [value for value in map(record.nested, names) if isinstance(value, list)]
+  """Of its `count` positives and negatives."""
+  lists = [value for value in map(record.nested, _score_names(record)) if isinstance(value, list)]
   scores = [as_number(item) for value in lists for item in value]
   found = [score for score in scores if score is not None]
   if len(found) == len(scores) == count:
@@ -56,12 +60,16 @@ def _teacher_scores(record: Record, count: int) -> list[float] | None:
 
 def _texts(table: Table, keys: Sequence[str], most: int | None = None) -> list[Texts]:
   """A row for each positive that a record lists. They take its negatives in turn, `most` each."""
-  examples, spare = [], 0
+  examples, spare, unpaired = [], 0, 0
+  has_titles = len(keys) == 2 and plain(keys[0]) == "title"
   for record in table.records:
     cells = [_items(record, key) for key in keys]
     is_empty = [
       not items and record.nested(key) != [] for key, items in zip(keys, cells, strict=True)
     ]
+    if has_titles and not all(cells):  # Collections of documents have such, and it is no mistake.
+      unpaired += 1
+      continue
     if len(keys) > 1 and (not all(cells[:2]) or any(is_empty)):
       raise Error(f"{record.place}: a sentence is empty. Fill it in, or remove the row.")
     count, negatives = max(map(len, cells[:2])), [text for items in cells[2:] for text in items]
@@ -73,6 +81,8 @@ def _texts(table: Table, keys: Sequence[str], most: int | None = None) -> list[T
       texts = *(items[n % len(items)] for items in cells[:2]), *(negatives[k] for k in chosen)
       label = scores and (scores[n % len(cells[1])], *(scores[len(cells[1]) + k] for k in chosen))
       examples.append(Texts(texts=texts, label=label, place=record.place))
+  if unpaired:
+    log.info(f"{unpaired:,} document(s) of {table.source} lack a title or a text, so make no pair.")
   if spare:
     log.warn(
       f"A positive takes {most} hard negative(s) (data.negatives), so {spare:,} more in "
@@ -121,7 +131,7 @@ def _guess_columns(table: Table) -> tuple[list[str], str | None]:
     )
   if not labels or len(keys) < 2:
     return keys, None
-  if len(keys) == 2 and (score := table.columns.key(*_SIMILARITY_NAMES)):
+  if not (roles[2] or numbered) and (score := table.columns.key(*_SIMILARITY_NAMES)):
     return keys, score
   raise Error(
     f"{table.source} has a label or a score in the column {labels[0]}, so its pairs may not all "
@@ -150,6 +160,9 @@ def of_table(table: Table, options: Options, most_negatives: int | None = None) 
       scored = dataclasses.replace(options, labelled=True, num_texts=2, label_column=score)
       return read_scores(table, scored)
     examples, details = _texts(table, keys, most_negatives), f"from the column(s) {', '.join(keys)}"
+    if examples[0].label is not None:
+      scores = list(filter(None, map(table.columns.key, _score_names(table.records[0]))))
+      keys, details = [*keys, *scores], f"{details}, with a teacher's {' and '.join(scores)}"
   unit = unit_of(max(len(example.texts) for example in examples))
   columns.announce(table, f"{len(examples):,} {unit}", details, keys, is_chosen=bool(given))
   return examples
