@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+_STRETCHES = 1000  # More than a picture has pixels across.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 img { width: 24rem; max-width: 100% }
@@ -20,6 +21,19 @@ class Plot(NamedTuple):
   curves: Mapping[str, Sequence[tuple[float, float]]]
 
 
+def _thinned(points: Sequence[tuple[float, float]]) -> Any:
+  """The ends, and the lowest and highest point of each short stretch, so that every spike shows."""
+  import numpy as np
+
+  pairs = np.asarray(points, float).reshape(-1, 2)
+  if len(pairs) <= 2 * _STRETCHES:
+    return pairs
+  kept = {0, len(pairs) - 1}
+  for stretch in np.array_split(np.arange(len(pairs)), _STRETCHES):
+    kept.update(stretch[[pairs[stretch, 1].argmin(), pairs[stretch, 1].argmax()]])
+  return pairs[sorted(kept)]
+
+
 def _draw(axes: Any, plot: Plot) -> bytes:
   """As SVG, in place of whatever the `axes` showed."""
   for line in list(axes.lines):
@@ -28,7 +42,7 @@ def _draw(axes: Any, plot: Plot) -> bytes:
   axes.set_prop_cycle(None)
   for label, points in plot.curves.items():
     axes.plot(
-      *zip(*points, strict=True), label=label, marker="o" if len(points) < 30 else "", markersize=3
+      *_thinned(points).T, label=label, marker="o" if len(points) < 30 else "", markersize=3
     )
   axes.set_title(plot.title, y=1)
   axes.set_xlabel(plot.x_label)
@@ -42,7 +56,7 @@ def _draw(axes: Any, plot: Plot) -> bytes:
 
 
 def plotted(plots: Iterable[Plot]) -> str:
-  """An <img> for each. Training waits for this, and making axes is slow, so one pair serves all."""
+  """An <img> for each. Making axes is slow, so one pair serves all."""
   import matplotlib.figure
 
   images = []

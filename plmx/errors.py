@@ -1,4 +1,4 @@
-"""The one exception that a user's mistake raises."""
+"""The exceptions that end a command with a message, and without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,14 @@ LITERAL_FAULTS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryErro
 
 class Error(Exception):
   """A mistake the user can fix. The message names the place, what was found and the way out."""
+
+  exit_status = 2
+
+
+class TemporaryError(Error):
+  """Nobody's mistake, such as an outage of a bucket. The same command may work later."""
+
+  exit_status = 75  # EX_TEMPFAIL.
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

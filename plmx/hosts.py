@@ -24,7 +24,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from plmx import log
-from plmx.errors import Error
+from plmx.errors import Error, TemporaryError
 
 _Result = TypeVar("_Result")
 _BLOCK = 4096  # Messages are padded to whole blocks, so that few shapes compile.
@@ -67,10 +67,11 @@ def on_each(work: Callable[[], _Result]) -> _Result:
   try:
     result, mistake = work(), None
   except Error as error:
-    mistake = name(), str(error)
+    mistake = name(), str(error), isinstance(error, TemporaryError)
   mistakes = gather(mistake)
-  for who, message in filter(None, mistakes):
-    raise Error(message if all(mistakes) else f"On {who}: {message}")
+  for who, message, is_temporary in filter(None, mistakes):
+    kind = TemporaryError if is_temporary else Error
+    raise kind(message if all(mistakes) else f"On {who}: {message}")
   return result
 
 

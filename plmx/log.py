@@ -3,8 +3,10 @@
 They are plain lines on standard error, or in a program under `absl.app`, entries of its log.
 """
 
+import contextlib
 import logging as python_logging
 import sys
+from collections.abc import Iterable, Iterator
 
 import rich.progress
 from absl import flags, logging
@@ -24,6 +26,8 @@ _logger.addHandler(_PlainHandler())
 _logger.setLevel(python_logging.INFO)
 _logger.propagate = False
 _muted = False
+Message = tuple[int, str, str]  # Its level, its prefix and its text.
+_recordings: list[list[Message]] = []
 
 
 def mute_progress() -> None:
@@ -40,6 +44,8 @@ def _is_shown(level: int) -> bool:
 
 
 def _log(level: int, prefix: str, message: str) -> None:
+  for recording in _recordings:
+    recording.append((level, prefix, message))
   if not _is_shown(level):
     return
   if logging.get_absl_handler() in python_logging.root.handlers:
@@ -58,6 +64,21 @@ def warn(message: str) -> None:
 
 def error(message: str) -> None:
   _log(logging.ERROR, "plmx: error: ", message)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Message]]:
+  """Collects the block's messages, shown or not, so that a cache can `repeat` them."""
+  _recordings.append([])
+  try:
+    yield _recordings[-1]
+  finally:
+    _recordings.pop()
+
+
+def repeat(messages: Iterable[Message]) -> None:
+  for message in messages:
+    _log(*message)
 
 
 def progress_bar(*columns: str | rich.progress.ProgressColumn) -> rich.progress.Progress:

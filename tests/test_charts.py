@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from plmx.charts import Plot, plotted
+from plmx.charts import Plot, _thinned, plotted
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +25,10 @@ def test_a_chart_keeps_nothing_of_the_one_before():
   together = words_of([crowded, small, single])
   assert together == [words_of([plot])[0] for plot in (crowded, small, single)]
   assert {("$loss$", ""), ("run 4", ""), ("", "#1f77b4")} < set(together[0])
+
+
+def test_a_long_curve_keeps_its_ends_and_every_spike():
+  points = [(step, {4321: 50.0, 77_777: -9.0}.get(step, 1 / step)) for step in range(1, 100_001)]
+  shown = list(map(tuple, _thinned(points).tolist()))
+  assert len(shown) < 2100 and shown == sorted(shown) and set(shown) < set(points)
+  assert {points[0], points[-1], (4321, 50), (77_777, -9)} < set(shown)

@@ -20,6 +20,8 @@ FORMAT, FORMAT_VERSION = "run folder", 2
 
 CONFIG = "config.json"
 RESULT = "result.json"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
 DESCRIPTION = "model.json"
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
@@ -29,6 +31,7 @@ FROZEN = "frozen"
 TRACKERS = "trackers.json"  # The run's id in each.
 LOCK = ".lock"
 OWNER = ".owner"  # A token of the run that may write.
+TRIAL = ".trial"  # A tiny checkpoint, which shows that every host can write one.
 UNSAVED = ".unsaved"  # Present until the first checkpoint is complete.
 
 # In a checkpoint.
@@ -50,7 +53,7 @@ def steps_in(folder: files.PathLike) -> list[int]:
   so there a checkpoint is complete once it has its checksums.
   """
   if storage.is_remote(folder):
-    return _steps_among(storage.listing(folder))
+    return _steps_among(storage.names(folder))
   return _steps_among(path.name for path in Path(folder).glob("*"))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -17,10 +18,11 @@ from etils import epath
 from plmx import files, hosts, log, storage
 from plmx.checkpoints import Tree, checksums, layout, store
 from plmx.checkpoints.layout import BEST, CHECKPOINTS, FINISHED, FROZEN, PARAMS, TRAINING
-from plmx.errors import Error, suggestion
+from plmx.errors import Error, TemporaryError, suggestion
 
 State = Any  # A named tuple with `params`.
 _SCORES_FORMAT, _SCORES_VERSION = "best scores", 1
+_LOGS = (layout.METRICS, layout.REPORT, layout.TENSORBOARD)
 _SECONDS_TO_SHOW = 5  # A network file system may show a new file late.
 
 
@@ -45,6 +47,7 @@ class RunFolder:
       self.root = epath.Path(self.local.resolve())
     self._token = ""
     self._sent: set[files.Stamp] = set()
+    self._sending = threading.Lock()
 
   def __str__(self) -> str:
     return self.name
@@ -55,26 +58,39 @@ class RunFolder:
   def pull(self) -> None:
     if not self.is_remote:
       return
-    objects = {
-      name: digest
-      for name, digest in storage.listing(self.name).items()
-      if not name.startswith((f"{CHECKPOINTS}/", f"{BEST}/", f"{FINISHED}/", f"{FROZEN}/", "."))
-    }
+    apart = f"{CHECKPOINTS}/", f"{BEST}/", f"{FINISHED}/", f"{FROZEN}/", "."
+    objects = storage.listing(
+      self.name, lambda names: [n for n in names if not n.startswith(apart)]
+    )
     storage.mirror(self.name, objects, self.local)
     self._sent = set(files.stamps(self._small_files()))
 
   def push(self) -> None:
-    """Sends what has changed. config.json goes first, since it marks the place as a run's."""
+    """Sends what has changed. Only a log that cannot be sent is no error. Any thread may call."""
     if not self.is_remote:
       return
     # A bucket has no locks. There the newest run takes over, as it must after a preemption.
     if not self._is_ours():
       raise Error(f"Another run has taken over {self}, so this one stops. Use another --workdir.")
-    paths = sorted(self._small_files(), key=lambda path: path != self.local / layout.CONFIG)
-    for path, stamp in zip(paths, files.stamps(paths), strict=True):
+    with self._sending:
+      names = sorted(path.relative_to(self.local) for path in self._small_files())
+      logs = [name for name in names if name.parts[0] in _LOGS]
+      # config.json goes first, since it marks the place as a run's.
+      for name in sorted(set(names) - set(logs), key=lambda name: name != Path(layout.CONFIG)):
+        self._send(name)
+      for name in logs:
+        try:
+          self._send(name)
+        except Error as error:
+          log.warn(f"{name} is not up to date in {self}, but it is in {self.local}. {error}")
+          if isinstance(error, TemporaryError):  # The others would each wait as long.
+            break
+
+  def _send(self, name: Path) -> None:
+    with storage.accessing(self.root / name):
+      (stamp,) = files.stamps([self.local / name])
       if stamp not in self._sent:
-        with storage.accessing(self.root):
-          (self.root / path.relative_to(self.local)).write_bytes(path.read_bytes())
+        (self.root / name).write_bytes((self.local / name).read_bytes())
         self._sent.add(stamp)
 
   def _is_ours(self) -> bool:
@@ -92,6 +108,8 @@ class RunFolder:
     token = uuid.uuid4().hex
     with storage.accessing(self.root):
       (self.root / layout.OWNER).write_text(token)
+    if self.is_remote:
+      storage.warn_of_soft_delete(self.name)
     return token
 
   def _require_shared(self) -> None:
@@ -106,10 +124,12 @@ class RunFolder:
 
   @contextlib.contextmanager
   def claimed(self) -> Iterator[None]:
-    """Keeps other runs out, and checks that every host sees the same folder."""
+    """Keeps other runs out, and checks that every host sees the same folder and can save there."""
     with contextlib.ExitStack() as stack:
       self._token = hosts.on_leader(lambda: self._claim(stack))
       hosts.on_each(self._require_shared)
+      if self.is_remote:
+        store.try_saving(self.root / layout.TRIAL)
       yield
 
 
@@ -250,7 +270,7 @@ class BestCheckpoint:
         f"{place} is damaged: {problem}. Restore it from a copy, or remove it to choose among "
         "the steps to come."
       )
-    stored = json.loads((place / layout.SCORES).read_text())
+    stored = json.loads(storage.read(place / layout.SCORES) or b"null")
     files.check_version(stored, place / layout.SCORES, _SCORES_FORMAT, _SCORES_VERSION)
     return {"best_step": steps[-1], **stored["scores"]}
 

@@ -12,19 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import checkpoint_managers as managers
 
 from plmx import hosts, storage
 from plmx.checkpoints import Tree, checksums, layout
-from plmx.errors import Error
 
 _DRAFTS = (f"*{ocp.utils.TMP_DIR_SUFFIX}", ".draft-*")  # The first release wrote the second kind.
-
-
-def _reason(error: Exception) -> str:
-  return str(error).strip().partition("\n")[0][:200]
 
 
 def _draft_of(place: epath.Path) -> epath.Path:
@@ -51,7 +48,12 @@ def _async_options(place: epath.Path, texts: Mapping[str, str]) -> ocp.AsyncOpti
       (_draft_of(place) / name).write_text(text)
     checksums.write(_draft_of(place))
 
-  return ocp.AsyncOptions(post_finalization_callback=add, barrier_sync_fn=_barrier)
+  return ocp.AsyncOptions(
+    post_finalization_callback=add,
+    barrier_sync_fn=_barrier,
+    # If that failed in the background, the writers would wait for their folder until a timeout.
+    create_directories_asynchronously=False,
+  )
 
 
 @contextlib.contextmanager
@@ -61,20 +63,47 @@ def _writing(place: epath.Path) -> Iterator[None]:
   except Exception as error:  # Orbax and tensorstore have many types, the bare one among them.
     if hosts.is_leader() and not storage.is_remote(place):
       shutil.rmtree(_draft_of(place), ignore_errors=True)
-    other_cause = ", or a host may have died" if jax.process_count() > 1 else ""
-    raise Error(
-      f"Cannot write the checkpoint {place} ({_reason(error)}). The one before it is whole. "
-      f"The storage may be full or broken{other_cause}. Fix that, and run the command again."
+    hint = "; a host may have died" if jax.process_count() > 1 else ""
+    raise storage.explained(
+      error,
+      f"Cannot write the checkpoint {place}{hint}",
+      "The one before it is whole. The storage may be full or broken. Fix that, and run the "
+      "command again.",
     ) from None
+
+
+def _save_now(place: epath.Path, tree: Tree) -> None:
+  with ocp.StandardCheckpointer(async_options=_async_options(place, {})) as saver:
+    saver.save(place, tree, force=True)
 
 
 def save_tree(place: epath.Path, tree: Tree) -> None:
   """A checkpoint that belongs to no step. It is complete when this returns."""
-  with (
-    _writing(place),
-    ocp.StandardCheckpointer(async_options=_async_options(place, {})) as saver,
-  ):
-    saver.save(place, tree, force=True)
+  with _writing(place):
+    _save_now(place, tree)
+
+
+def try_saving(place: epath.Path) -> None:
+  """Has every host write to a bucket as a checkpoint does, and leaves nothing there.
+
+  Arrays go through tensorstore, which knows fewer kinds of credentials than gcsfs does.
+  """
+  by_device = NamedSharding(Mesh(np.array(jax.devices()), "devices"), PartitionSpec("devices"))
+  array = jax.make_array_from_process_local_data(by_device, np.ones(jax.local_device_count()))
+  try:
+    _save_now(place, {"array": array})
+  except Exception as error:
+    raise storage.explained(
+      error,
+      f"Cannot write checkpoints to {place.parent}",
+      "They need a user's log-in (gcloud auth application-default login), a service account's "
+      "key, or a Google Cloud machine whose own account may write there. Federated and "
+      "impersonated credentials do not serve.",
+    ) from None
+  finally:
+    if hosts.is_leader():
+      with storage.accessing(place):
+        place.rmtree(missing_ok=True)
 
 
 def restore_tree(place: epath.Path, shapes: Tree, item: str = "") -> Tree:
@@ -86,9 +115,10 @@ def restore_tree(place: epath.Path, shapes: Tree, item: str = "") -> Tree:
   except Exception as error:  # Orbax reports damage with many types.
     if hosts.is_out_of_memory(error):
       raise
-    raise Error(
-      f"The checkpoint {place} cannot be read ({_reason(error)}). Restore it from a copy, or "
-      "move it away to resume from the one before."
+    raise storage.explained(
+      error,
+      f"The checkpoint {place} cannot be read",
+      "Restore it from a copy, or move it away to resume from the one before.",
     ) from None
   finally:
     handler.close()
@@ -123,7 +153,7 @@ class CheckpointStore:
   def remove_partial(self) -> None:
     """Removes what a killed run left half written."""
     if storage.is_remote(self._folder):
-      begun = {name.partition("/")[0] for name in storage.listing(self._folder)}
+      begun = {name.partition("/")[0] for name in storage.names(self._folder)}
       partial = set(filter(str.isdigit, begun)) - set(map(str, self.steps()))
     else:
       partial = {path.name for pattern in _DRAFTS for path in Path(self._folder).glob(pattern)}

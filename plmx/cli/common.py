@@ -100,7 +100,7 @@ def _print_result(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
   except Error as error:
     log.error(str(error))
-    return 2
+    return error.exit_status
   except KeyboardInterrupt:
     return 130
   except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.

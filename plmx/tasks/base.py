@@ -40,6 +40,15 @@ class Context(NamedTuple):
   carry: Tree  # These rows' part of the carry. None in evaluation.
 
 
+class Selection(NamedTuple):
+  """The rows of large tables that a step uses, and its inputs for tables of only those rows."""
+
+  # By the table's path, such as "encoder/table". They are distinct, but for padding past its end.
+  rows: Mapping[str, Int[Array, "_"]]
+  batch: Batch
+  shared: Tree
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
   """What `forward` returns. Every array has one entry for each row.
@@ -87,6 +96,10 @@ class Task(abc.ABC):
   def weights(self, batch: Batch) -> Mapping[str, Float[Array, "B"]]:
     """Each row's share of the denominator of a loss or metric. One left out counts 1 a row."""
     return {}
+
+  def select(self, batch: Batch, shared: Tree) -> Selection:
+    """For a sparse update, from the global batch. `forward` and the optimizer see these rows."""
+    return Selection({}, batch, shared)
 
   @abc.abstractmethod
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
@@ -179,6 +192,7 @@ class Task(abc.ABC):
   # Last, because the annotations above mean the classes themselves.
   Parameters = Parameters
   Output = Output
+  Selection = Selection
 
 
 def configured(task: Task, changes: Mapping[str, Any]) -> Task:

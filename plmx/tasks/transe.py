@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from plmx import log
+from plmx import log, plugins
 from plmx.checkpoints import graph_run
 from plmx.config.defaults import Config
 from plmx.config.flat import to_plain
-from plmx.data.knowledge.answers import Answers, Ranking
-from plmx.data.knowledge.triples import Graph, Triples, build_graph, find_files, read_triples
+from plmx.data.knowledge.answers import Answers, Ranking, distinct
+from plmx.data.knowledge.triples import Graph, Triples, build_graph, find_files, read_graph
 from plmx.data.random import RowRandom, shuffled
 from plmx.data.tables.records import Options
 from plmx.data.task_files import mentions, releases
@@ -25,9 +25,10 @@ from plmx.errors import Error
 from plmx.kernels.attention import MASK_VALUE
 from plmx.models.transe import TransE
 from plmx.tasks import leaks
-from plmx.tasks.base import Batch, Context, Output, Parameters, Task, Tree
+from plmx.tasks.base import Batch, Context, Output, Parameters, Selection, Task, Tree
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 5000
+_MOST_UPDATED_WHOLE = 50_000  # Entities. Up to here that costs little, and it scores a bit better.
 
 
 class GraphTask(Task):
@@ -39,7 +40,12 @@ class GraphTask(Task):
       log.info("TransE's distances need float32, so model.dtype is that.")
     config.model.dtype = "float32"
     self.model, self._uses_margin = TransE.from_settings(config.model), config.task.loss == "margin"
+    is_own = plugins.is_custom(config.optimizer.name)
+    if is_own and config.optimizer.sparse:  # Its state need not have a row for each entity.
+      raise Error("optimizer.sparse does not go with an optimizer of your own. Unset it.")
     self._use(load_graph(config.data))
+    if config.optimizer.sparse is None:
+      config.optimizer.sparse = len(self.graph.entities) > _MOST_UPDATED_WHOLE and not is_own
 
   def _use(self, graph: Graph) -> None:
     self.graph, self._sizes = graph, (len(graph.entities), len(graph.relations))
@@ -80,6 +86,21 @@ class GraphTask(Task):
 
   def eval_batch(self, rows: Int[np.ndarray, "B"]) -> Batch:
     return self._ranking.batch(rows)
+
+  def select(self, batch: Batch, shared: Tree) -> Selection:
+    if not self.config.optimizer.sparse:
+      return Selection({}, batch, shared)
+    total = len(self.graph.entities)
+    triples, negatives = batch["triples"], batch["negatives"] if self._uses_margin else shared
+    used = jnp.concatenate([triples[:, ::2].ravel(), negatives.ravel()])
+    rows = jnp.unique(used, size=min(len(used), total), fill_value=total)
+    triples = triples.at[:, ::2].set(jnp.searchsorted(rows, triples[:, ::2]))
+    negatives = jnp.searchsorted(rows, negatives)
+    if self._uses_margin:
+      return Selection(
+        {"entities": rows}, {**batch, "triples": triples, "negatives": negatives}, None
+      )
+    return Selection({"entities": rows}, {**batch, "triples": triples}, negatives)
 
   def forward(self, params: Tree, batch: Batch, context: Context) -> Output:
     if not context.training:
@@ -140,7 +161,7 @@ def _read(data: Config) -> Graph:
     return build_graph({"train": (("", triple) for triple in sample.triples())})
   given = {"valid": data.eval_path, "test": data.test_path}
   paths = find_files(data.path) | {split: path for split, path in given.items() if path}
-  graph = build_graph({split: read_triples(path, data.encoding) for split, path in paths.items()})
+  graph = read_graph(paths, data.encoding)
   for split, path in paths.items():
     if not len(graph.splits[split]):
       raise Error(f"{path} has no triples. Give a file with a head, relation and tail a line.")
@@ -149,6 +170,12 @@ def _read(data: Config) -> Graph:
 
 def _keys(rows: Int[np.ndarray, "N _"]) -> np.ndarray:
   return RowRandom.of(0, *rows.T).keys
+
+
+def _is_among(keys: np.ndarray, others: np.ndarray) -> Bool[np.ndarray, "N"]:
+  """Unlike `np.isin`, it sorts only the `others`, which are few."""
+  others = np.sort(others)
+  return others[np.searchsorted(others, keys) % len(others)] == keys
 
 
 def _answer_pairs(graph: Graph, paths: Sequence[str], encoding: str | None) -> np.ndarray:
@@ -172,7 +199,7 @@ def _without(
     if np.array_equal(triples, train):
       leaks.announce_training_scores(f"The {split} file")
     else:
-      is_scored |= np.isin(keys, _keys(triples))
+      is_scored |= _is_among(keys, _keys(triples))
   return train[leaks.rows_to_train_on(is_scored, drop_overlap, "triples")]
 
 
@@ -182,20 +209,21 @@ def load_graph(data: Config) -> Graph:
   splits = dict(graph.splits)
   train = _without(splits.pop("train"), splits, data.drop_overlap)
   if data.leave_out:
-    tells = np.isin(_keys(train[:, ::2]), _answer_pairs(graph, data.leave_out, data.encoding))
+    tells = _is_among(_keys(train[:, ::2]), _answer_pairs(graph, data.leave_out, data.encoding))
     log.info(f"data.leave_out keeps {tells.sum():,} triple(s) out of training.")
     train, splits["left_out"] = train[~tells], train[tells]
   if "valid" not in splits:
     keys = _keys(train)
-    if len(distinct := np.unique(keys)) < 2:
+    if len(ordered := distinct(keys)) < 2:
       raise Error(f"{data.path} has too few triples to hold one out. Add more.")
-    count = int(np.clip(_HELD_OUT_SHARE * len(distinct), 1, _MOST_HELD_OUT))
-    train, splits["valid"] = train[keys >= distinct[count]], train[keys < distinct[count]]
+    count = int(np.clip(_HELD_OUT_SHARE * len(ordered), 1, _MOST_HELD_OUT))
+    train, splits["valid"] = train[keys >= ordered[count]], train[keys < ordered[count]]
     log.info(f"There is no valid file, so {len(splits['valid']):,} triples are held out.")
   if not len(train):
     raise Error(f"data.leave_out leaves no triple of {data.path} to train on. Unset it.")
+  is_trained = np.bincount(train[:, ::2].ravel(), minlength=len(graph.entities)) > 0
   for split in ("valid", "test") if "test" in splits else ("valid",):
-    if new := (~np.isin(splits[split][:, ::2], train[:, ::2])).any(1).sum():
+    if new := (~is_trained[splits[split][:, ::2]]).any(1).sum():
       log.info(f"{new:,} {split} triple(s) have an entity that training lacks. They are scored.")
   splits = {"train": train, **splits}
   sizes = ", ".join(f"{len(triples):,} {split}" for split, triples in splits.items())

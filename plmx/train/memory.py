@@ -11,8 +11,8 @@ import jax
 from plmx import hosts, log
 from plmx.data import packing
 from plmx.errors import Error
-from plmx.tasks.base import Batch, Context, Tree
-from plmx.train import faults, hardware
+from plmx.tasks.base import Batch, Context, Task, Tree
+from plmx.train import faults, hardware, sparse
 from plmx.train.trainer import StepInputs, Trainer
 
 _USABLE = 0.92  # The allocator cannot hand out every last byte.
@@ -102,6 +102,18 @@ def activation_bytes(trainer: Trainer, inputs: StepInputs) -> float:
   return inputs.packed_share * total / _PROBE_ROWS
 
 
+def _differentiated(trainer: Trainer, inputs: Callable[[], StepInputs]) -> Tree:
+  """The shapes of the parameters that get a gradient: under a sparse update, only some rows."""
+  task, params = trainer.task, trainer.state_shapes.params
+  if type(task).select is Task.select:
+    return params
+
+  def take(params: Tree, batch: Batch, shared: Tree) -> Tree:
+    return sparse.take(params, task.select(batch, shared).rows)
+
+  return jax.eval_shape(take, params, *inputs()[:2])
+
+
 def fit(
   trainer: Trainer,
   limit: int | None = None,
@@ -135,7 +147,7 @@ def fit(
   fastest = trainer.execution
   climbs = mesh.devices.flat[0].platform != "cpu"  # There, more rows at once are no faster.
   # Beside the state there is a gradient, and under accumulation the sum of the gradients.
-  params = trainer.state_shapes.params
+  params = _differentiated(trainer, inputs)
   fixed = bytes_on_one_device((trainer.state_shapes, trainer.frozen_shapes, params, params))
   for remat in ("none", "layers") if config.model.remat == "auto" else (config.model.remat,):
     trainer = trainer.under(dataclasses.replace(fastest, remat=remat))

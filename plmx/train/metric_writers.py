@@ -5,9 +5,9 @@ is installed, as on Colab, which doubles the time of a run's imports.
 """
 
 import contextlib
-import json
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,30 +15,20 @@ from typing import Any
 
 import jax
 
-from plmx import charts, files, hosts, log
+from plmx import files, hosts, log
 from plmx.charts import Plot
-from plmx.checkpoints import layout, run_record
+from plmx.checkpoints import layout
 from plmx.checkpoints.run_folder import RunFolder
 from plmx.data.tensorflow_files import as_record, message_class
 from plmx.errors import Error
+from plmx.train import report
 from plmx.train.trackers import Callback
 
-METRICS = "metrics.jsonl"
 _SECONDS_BETWEEN_REPORTS = 120
 
 
-def _complete_lines(workdir: Path) -> list[tuple[str, dict[str, Any]]]:
-  """Each line with its content. A crash may have cut the last one short."""
-  path = workdir / METRICS
-  lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-  try:
-    return [(line, json.loads(line)) for line in lines if line.strip()]
-  except json.JSONDecodeError as error:
-    raise Error(f"{path} has a broken line: {error.doc[:80]!r}. Remove that line.") from None
-
-
 def read_history(workdir: Path) -> list[dict[str, Any]]:
-  return [record for _, record in _complete_lines(workdir)]
+  return [record for _, record in report.complete_lines(workdir)]
 
 
 _Event = message_class(
@@ -77,42 +67,20 @@ class TensorBoardWriter:
       file.write(as_record(_Event(wall_time=time.time(), **fields).SerializeToString()))
 
 
-def write_report(workdir: Path, plots: Sequence[Plot]) -> None:
-  curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
-  for line in read_history(workdir):
-    for key, value in line.items():
-      if key != "step" and value is not None:
-        label = "evaluation" if key.startswith("eval/") else "training"
-        curves.setdefault(key.removeprefix("eval/"), {}).setdefault(label, []).append(
-          (line["step"], value)
-        )
-  names = [name for name in curves if any(v for points in curves[name].values() for _, v in points)]
-  names.sort(key=lambda name: ("loss" not in name, "evaluation" not in curves[name]))
-  result = workdir / layout.RESULT
-  record = run_record.read(workdir)
-  assert record
-  body = (
-    (f"<h2>Last evaluation</h2>{charts.table(files.read_json(result))}" if result.exists() else "")
-    + charts.plotted(plots)
-    + f"<h2>Curves</h2>{charts.plotted(Plot(name, 'step', curves[name]) for name in names)}"
-    + f"<h2>Settings</h2>{charts.table(record.settings)}"
-  )
-  files.write_text(workdir / "report.html", charts.page(workdir.resolve().name, body))
-
-
 class MetricWriter:
   """Continues a run's history after `step`. Every host has one, but only the leader's writes."""
 
   def __init__(self, workdir: RunFolder, step: int, callbacks: Sequence[Callback] = ()) -> None:
     self._workdir, self._reported_at, self._callbacks = workdir, time.monotonic(), callbacks
-    self._is_leader = hosts.is_leader()
+    self._is_leader, self._is_drawn = hosts.is_leader(), threading.Event()
+    self._is_drawn.set()
     if not self._is_leader:
       return
     with self._failing_clearly():
       # Later lines are from a run that died before saving.
-      lines = _complete_lines(workdir.local)
-      kept = [f"{line}\n" for line, record in lines if step and record["step"] <= step]
-      files.write_text(workdir.local / METRICS, "".join(kept))
+      lines = report.complete_lines(workdir.local)
+      kept = [line for line, record in lines if step and record["step"] <= step]
+      files.write_text(workdir.local / layout.METRICS, "".join(kept))
       self._tensorboard = TensorBoardWriter(workdir.local / "tensorboard", step + 1 if step else 0)
 
   @contextlib.contextmanager
@@ -132,27 +100,44 @@ class MetricWriter:
       callback(step, dict(values))
 
   def _write_scalars(self, step: int, values: dict[str, float], plots: Sequence[Plot]) -> None:
-    """Also brings the report up to date, every few minutes."""
+    """Every few minutes, it also has the report brought up to date, and does not wait for that."""
     with self._failing_clearly():
-      with open(self._workdir.local / METRICS, "a", encoding="utf-8") as file:
+      with open(self._workdir.local / layout.METRICS, "a", encoding="utf-8") as file:
         file.write(files.to_json({"step": step, **values}) + "\n")
         file.flush()
         os.fsync(file.fileno())  # A checkpoint must never be ahead of the history.
       self._tensorboard.write(step, values)
     if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
-      self.write_report(plots)
+      self._reported_at = math.inf  # No other begins until this one is done.
+      self._is_drawn.clear()
+      threading.Thread(target=self._refresh_report, args=(plots,), daemon=True).start()
 
   def write_result(self, step: int, scores: dict[str, Any]) -> None:
     if self._is_leader:
       with self._failing_clearly():
         files.write_json(self._workdir.local / layout.RESULT, {"step": step, **scores})
 
+  def _refresh_report(self, plots: Sequence[Plot]) -> None:
+    """On a thread of its own, which only waits: for the process that draws, and for the bucket."""
+    try:
+      report.write_in_a_process(self._workdir.local, plots)
+    except OSError as error:
+      log.warn(f"The report was not brought up to date ({error}).")
+    finally:
+      self._is_drawn.set()
+    try:
+      self._workdir.push()
+    except Error as error:  # If it lasts, the next checkpoint meets it too.
+      log.warn(f"The logs were not sent. {error}")
+    self._reported_at = time.monotonic()
+
   def write_report(self, plots: Sequence[Plot]) -> None:
+    """The last one, when training has ended."""
     if self._is_leader:
+      self._is_drawn.wait()  # Or an older report could replace this one.
       with self._failing_clearly():
-        write_report(self._workdir.local, plots)
+        report.write(self._workdir.local, plots)
       self.flush()
-      self._reported_at = time.monotonic()
 
   def flush(self) -> None:
     if self._is_leader:

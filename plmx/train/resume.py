@@ -17,7 +17,7 @@ from plmx.config.keys import all_settings
 from plmx.config.setting import UNCHANGED, Setting
 from plmx.data.corpus import is_corpus
 from plmx.data.knowledge import store
-from plmx.errors import Error
+from plmx.errors import Error, TemporaryError
 from plmx.tasks.base import Task
 from plmx.train import execution, longer
 from plmx.train.metric_writers import read_history
@@ -111,7 +111,7 @@ def open_task(config: Config, workdir: RunFolder) -> tuple[Task, Mesh]:
       if is_old:
         task.keep_numbering(Path(local_copies(str(workdir))))
     except Error as error:
-      if not has_old_reading:
+      if not has_old_reading or isinstance(error, TemporaryError):
         raise
       raise Error(
         f"{error}\nAn earlier release began {workdir}, and may have read its files otherwise. The "

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from plmx.errors import Error
 from plmx.kernels import mesh
 from plmx.tasks.base import Batch, Context, Output, Task, Tree
+from plmx.train import sparse
 from plmx.train.optimizers import Optimizer
 from plmx.train.schedules import Rates, make_schedule
 
@@ -200,18 +201,22 @@ def train_step(
   rates: Rates,
 ) -> tuple[State, Scalars]:
   """A step whose gradient is not finite changes nothing but the loss scale."""
+  rows, batch, shared = task.select(batch, shared)
+  whole = state.params, state.optimizer
+  params, moments = sparse.take(whole, rows)
   context, scale = Context(True, frozen, shared, state.carry), state.guard.scale
   dtype = task.config.model.dtype
   with exact_products(dtype):
     grads, metrics, carry = gradients(
-      task, microbatches, state.params, batch, context, scale if dtype == "float16" else 1.0
+      task, microbatches, params, batch, context, scale if dtype == "float16" else 1.0
     )
   if dtype == "float16":
     grads = jax.tree.map(lambda g: g / scale, grads)  # Before clipping.
     metrics["loss_scale"] = scale
-  optimizer = optimizer_of(task, rates, state.params)
+  optimizer = optimizer_of(task, rates, params)
   has_loss = jnp.isfinite(metrics["loss"])
-  params, moments, norm = optimizer.step(state.params, state.optimizer, grads, has_loss)
+  params, moments, norm = optimizer.step(params, moments, grads, has_loss)
+  params, moments = sparse.put(whole, rows, (params, moments))
   finite = has_loss & jnp.isfinite(norm)
   carry = jax.tree.map(lambda new, old: jnp.where(finite, new, old), carry, state.carry)
   guard = state.guard.after(finite, dtype)

@@ -5,7 +5,7 @@ import pytest
 import plmx
 from plmx.checkpoints import graph_run
 from plmx.data.knowledge.answers import Answers, Ranking
-from plmx.data.knowledge.triples import build_graph, find_files, read_triples
+from plmx.data.knowledge.triples import find_files, read_graph, read_triples
 from plmx.data.knowledge.vectors import open_vectors
 from plmx.models.transe import TransE
 from plmx.tasks.base import Context
@@ -133,7 +133,7 @@ def test_the_answers_of_a_relation_task_are_left_out(tmp_path):
 )
 def test_real_graphs_have_their_counts(real_data, name, sizes):
   paths = find_files(real_data / "corpora/kg" / name)
-  graph = build_graph({split: read_triples(path) for split, path in paths.items()})
+  graph = read_graph(paths)
   assert (len(graph.entities), len(graph.relations), *map(len, graph.splits.values())) == sizes
 
 

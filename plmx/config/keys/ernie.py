@@ -96,6 +96,13 @@ TRANSE = {
     "In a graph with more entities, ranks are among a seeded sample of this many.",
     at_least(1),
   ),
+  "optimizer.sparse": Setting(
+    bool,
+    None,
+    "A step updates only the entities that it uses, with their moments and their decay. Unset: "
+    "in a graph of over 50,000, unless the optimizer is your own.",
+    in_version_1=False,
+  ),
   "data.leave_out": Setting(
     tuple,
     None,

@@ -17,12 +17,18 @@ def asked_ends(triples: Triples) -> Int[np.ndarray, "N 2"]:
   return triples[:, [2, 0]]
 
 
+def distinct(keys: np.ndarray) -> np.ndarray:
+  """In order. `np.unique` hashes them first, which for millions is many times slower."""
+  keys = np.sort(keys, axis=None)
+  return np.delete(keys, 1 + np.flatnonzero(keys[1:] == keys[:-1]))
+
+
 class Answers:
   """Each triple answers two questions: its head and relation, and its relation and tail."""
 
   def __init__(self, triples: Triples, num_entities: int, num_relations: int) -> None:
     self.num_entities, self._num_relations = num_entities, num_relations
-    self._keys = np.unique(self._questions(triples) + asked_ends(triples))
+    self._keys = distinct(self._questions(triples) + asked_ends(triples))
 
   def _questions(self, triples: Triples) -> Int[np.ndarray, "N 2"]:
     """Spaced so that adding an entity's number gives a key for that answer."""
@@ -43,7 +49,7 @@ class Answers:
 
   def head_odds(self) -> Float[np.ndarray, "R"]:
     """Wang et al.'s Bernoulli rule: tails per head / (tails per head + heads per tail)."""
-    sides = np.unique(self._keys // self.num_entities) % (2 * self._num_relations)
+    sides = distinct(self._keys // self.num_entities) % (2 * self._num_relations)
     heads, tails = np.bincount(sides, minlength=2 * self._num_relations).reshape(-1, 2).T
     return tails / np.maximum(heads + tails, 1)
 

@@ -6,12 +6,13 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from plmx.data import tables
+from plmx.data import tables, tfds
 from plmx.data.tables.records import Options, Record, Table
-from plmx.data.text_files import Source
+from plmx.data.text_files import Source, file_and_sheet
 from plmx.errors import Error
 from plmx.files import PathLike
 
+_PUBMEDQA_TEXTS = "ori_pqal.json*"
 _FOLDERS = ("text", "labels")
 
 
@@ -58,7 +59,7 @@ def _read_hallmarks(path: Path) -> Table | None:
 
 def _with_texts(labels: Record, source: Source, options: Options) -> Table:
   """PubMedQA's test file is one object from PubMed ids to labels."""
-  if not (path := min(Path(source.file).parent.glob("ori_pqal.json*"), default=None)):
+  if not (path := min(Path(source.file).parent.glob(_PUBMEDQA_TEXTS), default=None)):
     raise Error(f"{source.path} holds labels by id, but no text. Put ori_pqal.json beside it.")
   by_id = {record.find("id"): record for record in tables.read_table(path, options).records}
   records = []
@@ -67,6 +68,16 @@ def _with_texts(labels: Record, source: Source, options: Options) -> Table:
       raise Error(f"{source.path} labels the id {key}, which {path} lacks. Remove it.")
     records.append(Record(by_id[key] | {"final_decision": label}, f"{source.path}, record", number))
   return Table(source.path, f"JSON labels, with the texts of {path}", records)
+
+
+def files_read(source: str) -> list[Path]:
+  """All that `read_table` may open. A dataset's folder has the names of its labels too."""
+  path = (
+    tfds.open_dataset(source).folder if tfds.is_tfds(source) else Path(file_and_sheet(source)[0])
+  )
+  if path.is_dir():
+    return sorted(path.rglob("*"))
+  return [path, *sorted(path.parent.glob(_PUBMEDQA_TEXTS))]
 
 
 def read_table(path: PathLike, options: Options) -> Table:

@@ -2,20 +2,18 @@
 
 import copy
 import dataclasses
-import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from plmx import log, plugins
-from plmx.checkpoints.label_layer import labels_to_keep, with_labels_of
+from plmx.checkpoints.label_layer import with_labels_of
 from plmx.checkpoints.saved_model import TEACHER
 from plmx.config.defaults import Config
-from plmx.config.flat import to_plain
 from plmx.data.buckets import (
   Epochs,
   Planned,
@@ -25,18 +23,16 @@ from plmx.data.buckets import (
 )
 from plmx.data.knowledge.alignment import with_entities
 from plmx.data.tables.records import listed
-from plmx.data.task_rows import TaskRows
-from plmx.data.tokenizers import Tokenizer
 from plmx.errors import Error, suggestion
 from plmx.models.config import EncoderConfig
-from plmx.models.heads import TRAINED_HERE, Head, HeadedModel, module_for, new_params
+from plmx.models.heads import Head, HeadedModel, module_for, new_params
 from plmx.tasks.base import Batch, Context, Output, Parameters, Tree
+from plmx.tasks.finetuning import cache
 from plmx.tasks.finetuning.kind import Kind
-from plmx.tasks.finetuning.splits import Splits, load_splits
+from plmx.tasks.finetuning.preparation import Encoded, Start
 from plmx.tasks.teacher import Teacher, unpacked
-from plmx.tasks.text import TextTask, new_tokenizer
+from plmx.tasks.text import TextTask
 
-_ALWAYS_SAVED = ("data.seq_len", "data.text_columns", "data.label_column")
 _SAMPLED_ROWS = 1024
 _LONGEST_ROWS = -1  # A step that is never trained. If its rows fit when packed, any step's do.
 _LEAST_PACKED_BATCHES = 50  # Of an epoch. Fewer do not repay compiling for each number of rows.
@@ -46,18 +42,6 @@ _MOST_WORK_LEFT = 0.75
 def rate_for(width: int) -> float:
   """Through the papers' usual rates: 3e-4 at a width of 128, 3e-5 at 768 and 2e-5 at 1,024."""
   return float(f"{min(3e-5 * (768 / width) ** 1.3, 1e-3):.0e}")
-
-
-class Encoded(NamedTuple):
-  examples: Sequence[Any]
-  rows: TaskRows
-
-  @property
-  def fingerprint(self) -> str:
-    digest = hashlib.sha256()
-    for example in self.examples:
-      digest.update(repr(example).encode())
-    return digest.hexdigest()
 
 
 class FineTuning(TextTask):
@@ -76,17 +60,18 @@ class FineTuning(TextTask):
         f"optimizer.learning_rate is unset; for this width it is {config.optimizer.learning_rate}."
       )
 
-    splits = load_splits(kind, config, self.given_tokenizer)
-    plain = self.given_tokenizer or new_tokenizer(config, splits.train)
-    tokenizer = kind.extended(config, plain)
+    before = self.init_model.head if self.init_model else Head("none")
+    kind.inherit(config, before)
+    start = Start(kind, self.given_tokenizer, before, self.knowledge is not None)
+    plain, self.kind, train, dev, test = cache.prepared(config, start)
+    tokenizer = self.kind.tokenizer
     if plain.vocab_size <= (config.model.vocab_size or 0) < tokenizer.vocab_size:
       config.model.vocab_size = tokenizer.vocab_size
-    self.kind = kind(tokenizer, self._new_head(kind, splits, tokenizer))
     if self.teacher:
       self.teacher = self._with_our_labels(self.teacher)
-    self._train = self._encode(splits.train, "the training examples", training=True)
-    self._dev = self._scored = self._encode(splits.dev, "the dev examples")
-    self._test = self._encode(splits.test, "the test examples") if splits.test else None
+    self._train = self._with_entities(train, "the training examples")
+    self._dev = self._scored = self._with_entities(dev, "the dev examples")
+    self._test = self._with_entities(test, "the test examples") if test else None
     layout = self._train.rows.layout
     if self.init_model is None and self.encoder_config.reads_types:
       types = 1 + max(slot.type_id for slot in layout.slots)
@@ -108,9 +93,9 @@ class FineTuning(TextTask):
     sequences = np.prod(self._train.rows.spans.starts.shape[1:-1])
     self.flops_per_row = float(sequences * np.mean(self.encoder_config.flops_per_row(padded)))
     log.info(
-      f"{len(self._train.examples):,} examples in {self.train_rows:,} rows train, "
-      f"{len(self._dev.examples):,} are scored by {metric}, and {len(splits.test):,} are the test. "
-      f"Rows are {'packed into' if data.pack else 'padded to'} "
+      f"{train.num_examples:,} examples in {self.train_rows:,} rows train, "
+      f"{dev.num_examples:,} are scored by {metric}, and {test.num_examples if test else 0:,} are "
+      f"the test. Rows are {'packed into' if data.pack else 'padded to'} "
       f"{', '.join(map(str, self.buckets))} tokens."
     )
 
@@ -120,21 +105,6 @@ class FineTuning(TextTask):
     if self.init_model is None or self.init_model.head.kind not in kind.head_kinds:
       return kind.training_length
     return max(kind.training_length, self.init_model.head.options.get("seq_len", kind.usual_length))
-
-  def _new_head(self, kind: type[Kind], splits: Splits, tokenizer: Tokenizer) -> Head:
-    before = self.init_model.head if self.init_model else Head("none")
-    kind.inherit(self.config, before)
-    head = kind.new_head(self.config, splits.whole, tokenizer)
-    measured = kind.measure(self.config, splits.train, tokenizer, before)
-    keys = (*_ALWAYS_SAVED, *kind.saved_options)
-    saved = {key.partition(".")[2]: to_plain(self.config[key]) for key in keys}
-    labels = head.labels if self.config.data.labels else labels_to_keep(before, head)
-    if len(labels) > len(head.labels):
-      log.info("The trained head also has labels that the data lacks. data.labels leaves them out.")
-    if len(labels) > 1:
-      log.info(f"{len(labels)} labels: {listed(labels)}.")
-    options = {**saved, **head.options, **measured, TRAINED_HERE: True}
-    return dataclasses.replace(head, labels=labels, options=options)
 
   def _with_our_labels(self, teacher: Teacher) -> Teacher:
     if not (model := with_labels_of(teacher.model, self.head)):
@@ -146,11 +116,8 @@ class FineTuning(TextTask):
       )
     return dataclasses.replace(teacher, model=model)
 
-  def _encode(self, examples: list[Any], name: str, training: bool = False) -> Encoded:
-    examples = self.kind.prepare(self.config, examples, training)
-    rows = self.kind.encode(examples)
-    self.kind.tokenizer.check_known(rows.pieces.ids, name)
-    return Encoded(examples, with_entities(rows, self.knowledge, name))
+  def _with_entities(self, split: Encoded, name: str) -> Encoded:
+    return split._replace(rows=with_entities(split.rows, self.knowledge, name))
 
   def _mean_weight(self) -> float:
     """What every row counts as in a step's mean, where a batch holds rows of like length.
@@ -210,7 +177,7 @@ class FineTuning(TextTask):
     return self._scored.rows.batch(chosen, length) | {"is_real": np.ones(len(rows), bool)}
 
   def score(self, outputs: Tree) -> Mapping[str, float]:
-    examples, rows = self._scored
+    examples, rows = self._scored.examples, self._scored.rows
     in_order = jax.tree.map(lambda x: x[np.argsort(rows.by_length)], outputs)
     return {"examples": len(examples), **self.kind.score(examples, rows, in_order)}
 
