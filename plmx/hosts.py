@@ -29,6 +29,7 @@ from plmx.errors import Error, TemporaryError
 _Result = TypeVar("_Result")
 _BLOCK = 4096  # Messages are padded to whole blocks, so that few shapes compile.
 _LEAVING_SECONDS = 10
+_GPU_FILES = "/dev/nvidia[0-9]*"
 
 
 def is_leader() -> bool:
@@ -137,9 +138,18 @@ def _tasks_on_this_node(env: Mapping[str, str]) -> int:
   return each[int(env["SLURM_NODEID"])]
 
 
+def _visible_gpus(env: Mapping[str, str]) -> int:
+  """Slurm sets CUDA_VISIBLE_DEVICES only where GPUs are among its resources."""
+  if "CUDA_VISIBLE_DEVICES" in env:
+    return len([name for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name])
+  if env.get("JAX_PLATFORMS") == "cpu":
+    return 0
+  return sum(os.access(path, os.R_OK | os.W_OK) for path in glob.glob(_GPU_FILES))
+
+
 def _slurm_gpus(env: Mapping[str, str]) -> list[int] | None:
   """This task's share of the GPUs that it sees. Left alone, JAX would take just one."""
-  visible = len([name for name in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+  visible = _visible_gpus(env)
   tasks, place = _tasks_on_this_node(env), int(env["SLURM_LOCALID"])
   on_node = int(env.get("SLURM_GPUS_ON_NODE", visible))
   if "SLURM_GPUS_PER_TASK" in env or visible < on_node:  # Slurm has shared them out already.
@@ -189,7 +199,8 @@ def join(coordinator: str | None, count: int | None, number: int | None) -> bool
   try:
     jax.distributed.initialize(**job)
   except (RuntimeError, ValueError) as error:
-    raise Error(
+    kind = Error if isinstance(error, ValueError) else TemporaryError  # A host may be late.
+    raise kind(
       f"This process could not join its job ({str(error).strip()[:200]}). Start the same command "
       "on every host, each with its own --process_id."
     ) from None

@@ -103,6 +103,8 @@ def check_skipped(step: int, in_a_row: int, skipped: int, steps: int, dtype: str
 
 class Activity(enum.Enum):
   STARTING = "starting"
+  FITTING = "compiling the step"
+  INITIALIZING = "making or restoring the weights"
   LOADING = "making the batch of step {}"
   COMPILING = "compiling step {}"
   RUNNING = "running step {}"
@@ -113,8 +115,9 @@ class Activity(enum.Enum):
 class Watchdog:
   """Knows what a run is doing. Among several hosts, ends the process if that takes too long."""
 
-  def __init__(self, stall_minutes: float, execution: Execution) -> None:
-    self._minutes, self._execution, self._closed = stall_minutes, execution, threading.Event()
+  def __init__(self, stall_minutes: float) -> None:
+    self._minutes, self._closed = stall_minutes, threading.Event()
+    self.execution: Execution | None = None  # Once it is chosen.
     self.note(Activity.STARTING)
     if jax.process_count() > 1 and stall_minutes:
       threading.Thread(target=self._watch, name="plmx-watchdog", daemon=True).start()
@@ -146,7 +149,7 @@ class Watchdog:
   def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
     self._closed.set()
     _, doing, _ = self._now
-    if isinstance(error, Exception) and hosts.is_out_of_memory(error):
-      raise Error(f"Memory ran out while {doing}. {less_memory(self._execution)}") from None
+    if self.execution and isinstance(error, Exception) and hosts.is_out_of_memory(error):
+      raise Error(f"Memory ran out while {doing}. {less_memory(self.execution)}") from None
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and jax.process_count() > 1:
       log.error(f"{hosts.name()} failed while {doing}; a host may have died. {_WAY_BACK}")

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import psutil
+from jax.experimental.compilation_cache import compilation_cache
 
 from plmx import files
 from plmx.kernels.selection import best_seconds
@@ -38,8 +39,15 @@ _HOST_SHARE = 0.8  # Of free memory; the rest is for the compiler, batches and c
 
 
 def enable_compilation_cache() -> None:
-  """Keeps compiled steps on disk, unless the user has told JAX of another place."""
-  if not jax.config.values["jax_compilation_cache_dir"]:
+  """Keeps compiled steps on disk, unless the user has told JAX of another place.
+
+  Several GPU processes keep none. They share the autotuning, and each waits a day for the others'
+  parts. But only process 0 writes the cache, and a process that finds its step there tunes nothing.
+  """
+  if jax.process_count() > 1 and jax.default_backend() == "gpu":
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX remembers whether its first compilation used one.
+  elif not jax.config.values["jax_compilation_cache_dir"]:
     jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("compiled")))
 
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def run(
   trackers.require(task.config.tracker)
   if jax.process_count() > 1:
     hosts.require_same(resume.identity(task))
-  with folder.claimed():
+  with folder.claimed(), Watchdog(task.config.stall_minutes) as watchdog:
     devices, steps = hardware.describe_devices(mesh), task.config.steps
     task = configured(task, hosts.on_leader(lambda: resume.check_resume(folder, task, devices)))
     first = hosts.on_leader(lambda: resume.first_step(folder, task.config))
@@ -48,8 +48,11 @@ def run(
       log.info(f"{folder} is already at step {first}. Raise or remove stop_at_step to go on.")
     else:
       trainer = Trainer(task, mesh)
-      start = _resume(trainer, folder, first) if first else _begin(trainer, folder)
-      _train(start, folder, first, last, callbacks)
+      if first:
+        start = _resume(trainer, folder, first, watchdog)
+      else:
+        start = _begin(trainer, folder, watchdog)
+      _train(start, folder, first, last, callbacks, watchdog)
       log.info(f"The curves are in {folder}/report.html")
     result = folder.local / layout.RESULT
     return hosts.on_leader(lambda: files.read_json(result) if result.exists() else {"step": first})
@@ -75,11 +78,24 @@ def _write_record(
   folder.push()
 
 
-def _begin(trainer: Trainer, folder: RunFolder) -> _Start:
+def _fit(
+  trainer: Trainer, watchdog: Watchdog, meanwhile: Callable[[], object] = lambda: None
+) -> Trainer:
+  def as_xla_starts() -> None:
+    watchdog.note(Activity.FITTING)  # Each size that is tried gets the whole of stall_minutes.
+    meanwhile()
+
+  trainer = memory.fit(trainer, meanwhile=as_xla_starts)
+  watchdog.execution = trainer.execution
+  watchdog.note(Activity.INITIALIZING)
+  return trainer
+
+
+def _begin(trainer: Trainer, folder: RunFolder, watchdog: Watchdog) -> _Start:
   pretrained = trainer.read_pretrained()
   with ThreadPoolExecutor(1) as pool:
     compile_init = functools.cache(functools.partial(pool.submit, trainer.compile_init, pretrained))
-    trainer = memory.fit(trainer, meanwhile=compile_init)
+    trainer = _fit(trainer, watchdog, meanwhile=compile_init)
     init = compile_init().result()
 
   def write_record() -> None:
@@ -88,13 +104,12 @@ def _begin(trainer: Trainer, folder: RunFolder) -> _Start:
 
   hosts.on_leader(write_record)
   announce(trainer)
-  with Watchdog(trainer.config.stall_minutes, trainer.execution):
-    return _Start(trainer, *init(), is_pretrained=bool(pretrained))
+  return _Start(trainer, *init(), is_pretrained=bool(pretrained))
 
 
-def _resume(trainer: Trainer, folder: RunFolder, step: int) -> _Start:
+def _resume(trainer: Trainer, folder: RunFolder, step: int, watchdog: Watchdog) -> _Start:
   log.info(f"Resuming {folder} from step {step}.")
-  trainer = memory.fit(trainer)
+  trainer = _fit(trainer, watchdog)
 
   def update_record() -> int:
     before = run_record.read(folder.local)
@@ -104,8 +119,7 @@ def _resume(trainer: Trainer, folder: RunFolder, step: int) -> _Start:
 
   version = hosts.on_leader(update_record)
   announce(trainer)
-  with Watchdog(trainer.config.stall_minutes, trainer.execution):
-    state, frozen = Checkpoints(folder).restore(step, trainer.state_shapes, trainer.frozen_shapes)
+  state, frozen = Checkpoints(folder).restore(step, trainer.state_shapes, trainer.frozen_shapes)
   return _Start(trainer, state, frozen, has_old_scores=version == 1)
 
 
@@ -145,7 +159,12 @@ def _final_scores(
 
 
 def _train(
-  start: _Start, folder: RunFolder, first: int, last: int, callbacks: Sequence[trackers.Callback]
+  start: _Start,
+  folder: RunFolder,
+  first: int,
+  last: int,
+  callbacks: Sequence[trackers.Callback],
+  watchdog: Watchdog,
 ) -> None:
   """Takes the state from `first` steps done to `last`, or until a signal comes."""
   trainer, state, frozen, config = start.trainer, start.state, start.frozen, start.trainer.config
@@ -155,7 +174,6 @@ def _train(
     return time.perf_counter() - trainer.compile_seconds
 
   with contextlib.ExitStack() as stack:
-    watchdog = stack.enter_context(Watchdog(config.stall_minutes, trainer.execution))
     best = BestCheckpoint(folder, trainer.task.best_by)
     if start.has_old_scores and best.kept:
       shapes = trainer.state_shapes.params

@@ -215,7 +215,8 @@ def train_step(
     metrics["loss_scale"] = scale
   optimizer = optimizer_of(task, rates, params)
   has_loss = jnp.isfinite(metrics["loss"])
-  params, moments, norm = optimizer.step(params, moments, grads, has_loss)
+  with exact_products(dtype):  # Muon has products too.
+    params, moments, norm = optimizer.step(params, moments, grads, has_loss)
   params, moments = sparse.put(whole, rows, (params, moments))
   finite = has_loss & jnp.isfinite(norm)
   carry = jax.tree.map(lambda new, old: jnp.where(finite, new, old), carry, state.carry)

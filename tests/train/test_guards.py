@@ -1,16 +1,19 @@
 """A run that is not learning says so, and none loses its past or forgets what it was made of."""
 
+import functools
 import importlib
 import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import plmx
 from plmx import user_code
 from plmx.train import optimizers
+from plmx.train.step import eval_step
 from plmx.train.trainer import StepInputs, Trainer, make_task
 from tests import support
 from tests.train import toy_tasks
@@ -53,12 +56,15 @@ def test_no_bias_of_xlnets_decays():
 
 @pytest.mark.parametrize("dtype, is_exact", [("float32", True), ("bfloat16", False)])
 def test_float32_products_ask_for_all_their_bits(toy_corpus, dtype, is_exact):
-  trainer = Trainer(
-    *make_task(support.small_config(toy_corpus, model__dtype=dtype, microbatch_size=8))
-  )
-  text = trainer.lowered_step(StepInputs(trainer.task.batch(0, np.arange(8)), None, 0)).as_text()
-  products = [line for line in text.splitlines() if "dot_general" in line]
-  assert {"precision = [HIGHEST, HIGHEST]" in line for line in products} == {is_exact}
+  changes = {"model.dtype": dtype, "microbatch_size": 8, "optimizer.name": "muon"}
+  trainer = Trainer(*make_task(support.small_config(toy_corpus, **changes)))
+  batch, params = trainer.task.batch(0, np.arange(8)), trainer.state_shapes.params
+  scoring = jax.jit(functools.partial(eval_step, trainer.task))
+  with jax.set_mesh(trainer.mesh):
+    scored = scoring.lower(params, trainer.frozen_shapes, batch, None)
+  for lowered in (trainer.lowered_step(StepInputs(batch, None, 0)), scored):
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert {"precision = [HIGHEST, HIGHEST]" in line for line in products} == {is_exact}
 
 
 @pytest.mark.parametrize("stop", [None, 2])

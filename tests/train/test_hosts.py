@@ -3,16 +3,23 @@
 import json
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
+import threading
+import types
 
+import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import plmx
 from plmx import hosts
 from plmx.checkpoints import checksums
 from plmx.checkpoints.layout import steps_in
+from plmx.errors import TemporaryError
+from plmx.train import faults, hardware
 from tests import ernie_toys as knowledge_toys
 from tests import support, xlnet_toys
 from tests.tasks.finetuning import toys as finetuning_toys
@@ -165,6 +172,57 @@ def test_a_stuck_host_ends_the_job_and_says_where(tmp_path):
   assert steps_in(tmp_path / "run/checkpoints")[-1] == 4
 
 
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_stall_watch_covers_compiling(tmp_path, monkeypatch, capsys, resumes):
+  config, ended = toy_tasks.toy_config(toy_tasks.Line), threading.Event()
+  if resumes:
+    plmx.run(support.changed(config, stop_at_step=1), tmp_path)
+  hours = [0]
+
+  def wait_for_other_hosts(*_):
+    hours[0] = 24
+    assert ended.wait(20)
+    raise SystemExit
+
+  # Only the watch takes this process for one of two, and sees the hours pass.
+  several = types.SimpleNamespace(process_count=lambda: 2, errors=jax.errors)
+  monkeypatch.setattr(faults, "jax", several)
+  monkeypatch.setattr(faults, "time", types.SimpleNamespace(monotonic=lambda: hours[0] * 3600))
+  monkeypatch.setattr(faults, "os", types.SimpleNamespace(_exit=lambda _: ended.set()))
+  lowered = types.SimpleNamespace(compile=wait_for_other_hosts)
+  monkeypatch.setattr("plmx.train.trainer.Trainer.lowered_step", lambda *_: lowered)
+  with pytest.raises(SystemExit):
+    plmx.run(config, tmp_path)
+  assert "compiling the step for 30 minutes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+  "backend, processes, compilations", [("gpu", 2, 2), ("gpu", 1, 1), ("tpu", 2, 1)]
+)
+def test_a_gpu_leader_that_resumes_does_its_share_of_the_tuning(
+  monkeypatch, backend, processes, compilations
+):
+  """The others, which write no cache, would wait for that."""
+  machine = {"process_count": lambda: processes, "default_backend": lambda: backend}
+  monkeypatch.setattr(hardware, "jax", types.SimpleNamespace(config=jax.config, **machine))
+  events, factor = [], random.random()
+
+  def note(event, **_):
+    events.append(event)
+
+  jax.jit(lambda x: x + factor).lower(1.0).compile()  # As hosts do when they first agree.
+  jax.monitoring.register_event_listener(note)
+  try:
+    for _ in ("first run", "resumed"):
+      hardware.enable_compilation_cache()
+      jax.jit(lambda x: x * factor).lower(1.0).compile()
+  finally:
+    jax.monitoring.unregister_event_listener(note)
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
+  assert 2 - events.count("/jax/compilation_cache/cache_hits") == compilations
+
+
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1"}
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}
 
@@ -182,6 +240,32 @@ EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}
 def test_slurm_tasks_use_every_gpu_once(tasks, place, gpus, want):
   env = SRUN | gpus | {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(place)}
   assert hosts.job_of(env) == {"cluster_detection_method": "slurm", "local_device_ids": want}
+
+
+@pytest.mark.parametrize(
+  "tasks, place, env, want",
+  [
+    ("1(x2)", 0, {}, [0, 1, 2, 3]),
+    ("2(x2)", 1, {}, [2, 3]),
+    ("3(x2)", 1, {"JAX_PLATFORMS": "cpu"}, None),
+    ("3(x2)", 1, {"CUDA_VISIBLE_DEVICES": ""}, None),
+  ],
+)
+def test_so_they_do_where_slurm_knows_of_no_gpus(tmp_path, monkeypatch, tasks, place, env, want):
+  for name in ("0", "1", "2", "3", "ctl", "-uvm"):
+    (tmp_path / f"nvidia{name}").touch()
+  monkeypatch.setattr(hosts, "_GPU_FILES", hosts._GPU_FILES.replace("/dev", str(tmp_path)))
+  env = SRUN | env | {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(place)}
+  assert hosts.job_of(env)["local_device_ids"] == want
+
+
+def test_a_late_host_is_nobodys_mistake(monkeypatch):
+  def time_out(**_):
+    raise jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED: Barrier timed out.")
+
+  monkeypatch.setattr(jax.distributed, "initialize", time_out)
+  with pytest.raises(TemporaryError, match="could not join"):
+    hosts.join("127.0.0.1:1", 2, 0)
 
 
 def test_only_a_job_of_several_is_joined(monkeypatch):
