@@ -12,9 +12,14 @@ from plmx.config.defaults import Config
 from plmx.config.flat import flatten, to_plain
 from plmx.config.keys import all_settings
 from plmx.config.validation import validate
-from plmx.errors import Error
+from plmx.errors import Error, TemporaryError
 
 FOLDER = ".launch"  # In the run folder.
+# For a shell's `case`: a fault that passes, and the SIGABRT or SIGKILL that ends the other hosts
+# when one has met it.
+PASSING_STATUSES = f"{TemporaryError.exit_status} | 134 | 137"
+ATTEMPTS = 20  # Each waits some minutes for the bucket by itself.
+_SPOT_CHECKPOINT_MINUTES = 5
 
 
 def name_of(workdir: str) -> str:
@@ -35,6 +40,13 @@ class Job:
     """Python's, with the experiment as it is called on the machines."""
     main = ["-P", "-m", "plmx.main", "--config", experiment, "--workdir", self.workdir]
     return [*main, *self.overrides]
+
+  def on_spot_machines(self) -> "Job":
+    """Saves sooner than by default, since a preemption may leave too little time for a save."""
+    if self.config.checkpoint_minutes != all_settings()["checkpoint_minutes"].default:
+      return self
+    sooner = f"--config.checkpoint_minutes={_SPOT_CHECKPOINT_MINUTES}"
+    return dataclasses.replace(self, overrides=[sooner, *self.overrides])
 
   def modules(self) -> set[str]:
     """Those that a setting names as `module:name`."""

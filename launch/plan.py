@@ -16,10 +16,14 @@ from plmx.launch.bundle import Bundle
 Command = Sequence[str]
 
 
+def require(tool: str) -> None:
+  if not shutil.which(tool):
+    raise Error(f"{tool} is not on the PATH. Install it, or add --dry_run to see its input.")
+
+
 def call(command: Command, capture: bool = True) -> str:
   """The tool's standard output. If that is not captured, it goes to standard error as it comes."""
-  if not shutil.which(command[0]):
-    raise Error(f"{command[0]} is not on the PATH. Install it, or add --dry_run to see its input.")
+  require(command[0])
   log.info(f"$ {shlex.join(command)}")
   output = subprocess.PIPE if capture else sys.__stderr__
   done = subprocess.run(command, stdout=output, text=True, stdin=subprocess.DEVNULL)

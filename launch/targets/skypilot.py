@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from plmx import files, storage
+from plmx import files, log, storage
 from plmx.config.flags import positive
 from plmx.errors import Error
 from plmx.launch import bundle
-from plmx.launch.job import Job, is_below, name_of
+from plmx.launch.job import ATTEMPTS, PASSING_STATUSES, Job, is_below, name_of
 from plmx.launch.plan import LaunchPlan
 
 _PORT = 8476
@@ -17,6 +17,15 @@ _JOINS = (
   f'--coordinator "$(head -n 1 <<< "$SKYPILOT_NODE_IPS"):{_PORT}" '
   '--num_processes "$SKYPILOT_NUM_NODES" --process_id "$SKYPILOT_NODE_RANK"'
 )
+# SkyPilot's own restart would give the machines back first.
+_RUN = """\
+for _ in {{1..{attempts}}}; do
+  PYTHONPATH="$PWD:$PWD/{code}" {main} {joins}
+  status=$?
+  case $status in {passing}) sleep 30 ;; *) break ;; esac
+done
+exit $status
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +50,20 @@ def _own_fields(path: Path | None) -> dict[str, Any]:
   return fields
 
 
+def _with_fast_network(resources: dict[str, Any]) -> dict[str, Any]:
+  """`best` alone would rule out each cloud and cluster where SkyPilot cannot set that up."""
+  if "network_tier" in resources:
+    return resources
+  has_choices = not isinstance(resources.get("accelerators", ""), str)
+  if has_choices or resources.keys() & {"ordered", "any_of", "image_id"}:
+    log.warn(
+      "--task chooses the machines or their image, so plmx asks for no fast network. For that, add "
+      "`network_tier: best` to its resources."
+    )
+    return resources
+  return resources | {"ordered": [{"network_tier": "best"}, {"network_tier": "standard"}]}
+
+
 def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
   import yaml
 
@@ -60,15 +83,21 @@ def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
     "use_spot": arguments.spot,
   }
   resources = {"job_recovery": {"max_restarts_on_errors": 2}, **(own.get("resources") or {})}
+  resources |= {key: value for key, value in flags.items() if value}
+  nodes = own.get("num_nodes", arguments.nodes)
+  if resources.get("use_spot"):
+    job = job.on_spot_machines()
   main = shlex.join([".venv/bin/python", *job.arguments(code.experiment)])
   task = {
-    "num_nodes": arguments.nodes,
+    "num_nodes": nodes,
     **own,
     "name": name,
-    "resources": resources | {key: value for key, value in flags.items() if value},
+    "resources": resources if nodes == 1 else _with_fast_network(resources),
     "workdir": str(stage),
     "setup": " && ".join(bundle.install_commands()),
-    "run": f'PYTHONPATH="$PWD:$PWD/{bundle.CODE}" {main} {_JOINS}',
+    "run": _RUN.format(
+      attempts=ATTEMPTS, code=bundle.CODE, main=main, joins=_JOINS, passing=PASSING_STATUSES
+    ),
   }
   launch = ["sky", "jobs", "launch", "--yes", "--detach-run", str(stage / "task.yaml")]
   text = yaml.safe_dump(task, sort_keys=False, width=1 << 20)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,25 +11,34 @@ from plmx import storage
 from plmx.config.flags import positive
 from plmx.errors import Error
 from plmx.launch import bundle
-from plmx.launch.job import FOLDER, Job, is_below, name_of
+from plmx.launch.job import ATTEMPTS, FOLDER, PASSING_STATUSES, Job, is_below, name_of
 from plmx.launch.plan import LaunchPlan, call
 
 _NODES_OWN = ("/tmp", "/var/tmp", "/dev/shm", "/run")
+_CPUS_PER_GPU, _MEMORY_PER_GPU = 4, "24G"
 _SCRIPT = """\
 #!/bin/bash
 export PYTHONPATH={path}
 {python} -P -m plmx.launch.pins {pins} || exit
 # USR1 comes before the time limit. On TERM, plmx saves and exits.
 trap 'is_late=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-srun --wait=120 {main} &
-step=$!
-wait $step
-status=$?
-if [ -n "$is_late" ]; then
+for _ in {{1..{attempts}}}; do
+  srun --wait=120 {main} &
+  step=$!
   wait $step
   status=$?
-  # 2 is a mistake, which would only happen again.
-  [ $status -eq 0 ] || [ $status -eq 2 ] || exec scontrol requeue "$SLURM_JOB_ID"
+  if [ -n "$is_late" ]; then
+    wait $step
+    status=$?
+    break
+  fi
+  # These are tried again on the same nodes.
+  case $status in {passing}) sleep 30 ;; *) break ;; esac
+  [ -n "$is_late" ] && break
+done
+# 2 is a mistake, which would only happen again.
+if [ -n "$is_late" ] && [ $status -ne 0 ] && [ $status -ne 2 ]; then
+  exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status
 """
@@ -61,6 +71,22 @@ def _log(workdir: str) -> Path:
   return _stage_root(workdir) / "slurm.log"
 
 
+def _share_of_a_node(arguments: argparse.Namespace) -> list[str]:
+  """Left alone, Slurm gives a task one CPU and that CPU's memory. The user's own flags count."""
+
+  def is_given(flags: str) -> bool:
+    return any(re.match(flags, flag) for flag in arguments.sbatch)
+
+  has_cpus, has_memory = is_given("-c|--cpus-per-"), is_given("--mem(=|-per-)")
+  if is_given("--exclusive$"):
+    return []
+  if not arguments.gpus_per_node and not is_given("-G|--gpus|--gres=.*gpu"):
+    # Then plmx takes every core, or every GPU that Slurm does not know of.
+    return [] if has_cpus or is_given("-s|--oversubscribe") else ["--exclusive"]
+  cpus = [] if has_cpus else [f"--cpus-per-gpu={_CPUS_PER_GPU}"]
+  return cpus if has_memory else [*cpus, f"--mem-per-gpu={_MEMORY_PER_GPU}"]
+
+
 def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
   def is_shared(place: str) -> bool:
     return not is_below(os.path.realpath(place), _NODES_OWN)
@@ -75,6 +101,8 @@ def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
   stage = _stage_root(job.workdir) / code.fingerprint
   script = _SCRIPT.format(
     path=shlex.quote(f"{stage}:{stage / bundle.CODE}"),
+    attempts=ATTEMPTS,
+    passing=PASSING_STATUSES,
     python=shlex.quote(sys.executable),
     pins=shlex.quote(str(stage / bundle.PINS)),
     main=shlex.join([sys.executable, *job.arguments(str(stage / code.experiment))]),
@@ -82,6 +110,7 @@ def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
   submit = [
     *("sbatch", "--parsable", f"--job-name={name}", f"--nodes={arguments.nodes}"),
     *([f"--gpus-per-node={arguments.gpus_per_node}"] if arguments.gpus_per_node else []),
+    *_share_of_a_node(arguments),
     *("--ntasks-per-node=1", f"--time={arguments.time}", "--requeue", "--dependency=singleton"),
     f"--signal=B:USR1@{arguments.save_seconds}",
     f"--output={str(_log(job.workdir)).replace('%', '%%')}",

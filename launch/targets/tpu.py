@@ -2,9 +2,9 @@
 
 import argparse
 import functools
-import shlex
+import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -14,7 +14,9 @@ from plmx.config.flags import positive
 from plmx.errors import Error
 from plmx.launch import bundle
 from plmx.launch.job import FOLDER, Job, name_of
-from plmx.launch.plan import Command, LaunchPlan, call
+from plmx.launch.plan import Command, LaunchPlan, call, require
+from plmx.launch.targets import tpu_vm
+from plmx.launch.targets.tpu_vm import EXIT, WANTED
 
 POLL_SECONDS = 60.0
 _RUNTIMES = {
@@ -23,35 +25,19 @@ _RUNTIMES = {
   "v5p": "v2-alpha-tpuv5",
   "v6e": "v2-alpha-tpuv6e",
 }
-# In the launch's folder in the bucket. `wanted` exists for as long as the job should run.
-_WANTED, _EXIT = "wanted", "exit-status"
-_SCRIPT = """\
-#!/bin/bash
-# Every host runs this as root, whenever it boots.
-export HOME="${{HOME:-/root}}"
-place={place}
-mkdir -p "$HOME/plmx-job" && cd "$HOME/plmx-job" || exit
-exec >> job.log 2>&1
-send_log() {{ gcloud storage cp job.log "$place/logs/$(hostname).log" 2> /dev/null; }}
-while sleep 60; do send_log; done &
-sender=$!
-status=1
-# 2 is a mistake, which would only happen again. Other failures may be another host's.
-for attempt in 1 2 3; do
-  gcloud storage cp "$place"/{archive} code.tar.gz && tar -xzf code.tar.gz &&
-    {install} &&
-    PYTHONPATH="$PWD:$PWD/{code}" {main}
-  status=$?
-  case $status in 0 | 2 | 143) break ;; esac
-done
-kill $sender
-send_log
-[ $status -eq 143 ] && exit  # Preempted, so the job is still wanted.
-echo $status | gcloud storage cp - "$place/{exit}"
-gcloud storage rm "$place/{wanted}"
-sleep 30  # For the other hosts' logs.
-{delete} --async
-"""
+_UNDELETABLE = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
+_OVER = ("SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
+# INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, FAILED_PRECONDITION and UNAUTHENTICATED. A lack of
+# capacity has been seen as RESOURCE_EXHAUSTED and as INTERNAL.
+_LASTING_CODES = (3, 5, 7, 9, 16)
+_TRIES_TO_DELETE = 10
+
+
+class _State(NamedTuple):
+  name: str | None = None  # None if there is no such request.
+  is_by_user: bool = False  # Whether a deletion suspended it, rather than the service.
+  error_code: int | None = None
+  error: str = ""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument("--project", help="default: gcloud's")
   parser.add_argument(
     "--spot", action="store_true", help="rent spot VMs, and stay to rent them again if preempted"
+  )
+  parser.add_argument(
+    "--retry_minutes",
+    type=positive,
+    default=120,
+    metavar="N",
+    help="keep the slice this long while the job fails without a new checkpoint (default: 120)",
   )
   parser.add_argument(
     "--gcloud",
@@ -78,48 +71,110 @@ def _resource(verb: str, arguments: argparse.Namespace, *more: str) -> list[str]
 
 
 def _state_command(workdir: str, arguments: argparse.Namespace) -> Command:
-  """Prints nothing if there is no such resource."""
   only = f"--filter=name~/{name_of(workdir)}$"
-  return _resource("list", arguments, only, "--format=value(state.state)")
+  return _resource("list", arguments, only, "--format=json(state)")
 
 
 def _delete_command(workdir: str, arguments: argparse.Namespace) -> Command:
   return _resource("delete", arguments, name_of(workdir), "--force", "--quiet")
 
 
-def _keep_running(workdir: str, arguments: argparse.Namespace, plan: LaunchPlan) -> dict[str, Any]:
-  """A preempted spot VM never comes back, so its request is made anew."""
-  place, name = f"{workdir}/{FOLDER}", name_of(workdir)
-  ask, delete = _state_command(workdir, arguments), _delete_command(workdir, arguments)
-  if (state := call(ask)) in ("SUSPENDED", "FAILED"):
-    call(delete)
-  if state in ("", "SUSPENDED", "FAILED"):
-    with storage.accessing(place):
-      epath.Path(place, _EXIT).unlink(missing_ok=True)
-    for command in plan.commands:
-      call(command)
-  else:
+def _state(workdir: str, arguments: argparse.Namespace) -> _State:
+  if not (found := json.loads(call(_state_command(workdir, arguments)))):
+    return _State()
+  state = found[0]["state"]
+  error = state.get("failedData", {}).get("error", {})
+  is_by_user = state.get("stateInitiator") == "USER"
+  return _State(state["state"], is_by_user, error.get("code"), error.get("message", ""))
+
+
+def _is_wanted(workdir: str) -> bool:
+  return storage.read(f"{workdir}/{FOLDER}/{WANTED}") is not None
+
+
+def _exit_status(workdir: str) -> int | None:
+  ended = storage.read(f"{workdir}/{FOLDER}/{EXIT}")
+  return int(ended) if ended else None
+
+
+def _remove(workdir: str, name: str) -> None:
+  with storage.accessing(workdir):
+    epath.Path(workdir, FOLDER, name).unlink(missing_ok=True)
+
+
+def _give_back(workdir: str, arguments: argparse.Namespace) -> None:
+  """Returns once the request is gone. Provisioning, which forbids deleting, can take two hours."""
+  require("gcloud")
+  name, failures = name_of(workdir), 0
+  while True:
+    try:
+      while (state := _state(workdir, arguments).name) in _UNDELETABLE:
+        log.info(f"{name} is {state}, so it cannot be deleted yet. Waiting.")
+        failures = 0
+        time.sleep(POLL_SECONDS)
+      if state:
+        call(_delete_command(workdir, arguments))
+      else:
+        log.info(f"There is no request {name} in {arguments.zone}.")
+      return
+    except Error as error:
+      failures += 1
+      if failures == _TRIES_TO_DELETE:
+        raise Error(f"{error} {name} may still be billed. Run `launch tpu stop` again.") from None
+      log.warn(f"{error} Trying again.")
+      time.sleep(POLL_SECONDS / 4)
+
+
+def _rent(workdir: str, arguments: argparse.Namespace, plan: LaunchPlan) -> dict[str, Any]:
+  pack, send_code, want, create = plan.commands
+  name, state = name_of(workdir), _state(workdir, arguments).name
+  call(pack)
+  call(send_code)  # Even for a running job, whose next slice will fetch it.
+  if state and state not in _OVER and _is_wanted(workdir):
     log.info(f"{name} is already {state}, with the code of its own launch.")
-  if not arguments.spot:
-    return {"name": name}
+  else:
+    if state:
+      _give_back(workdir, arguments)
+    _remove(workdir, EXIT)
+    call(want)
+    call(create)
+  return _watch(workdir, arguments, create) if arguments.spot else {"name": name}
+
+
+def _watch(workdir: str, arguments: argparse.Namespace, create: Command) -> dict[str, Any]:
+  """A preempted spot VM never comes back, so its request is made anew."""
   log.info("Watching for preemptions. Ctrl-C leaves the job running; this command watches again.")
+  name, is_renewing = name_of(workdir), False
   while True:
     time.sleep(POLL_SECONDS)
     try:
-      state, is_wanted = call(ask), storage.read(f"{place}/{_WANTED}") is not None
-      if not is_wanted:
-        if state not in ("", "DELETING"):  # Its own account may not be allowed to delete it.
-          call(delete)
-        ended = storage.read(f"{place}/{_EXIT}")
-        return {"name": name, "exit_status": int(ended) if ended else None}
-      if state == "SUSPENDED":
-        call(delete)
-      if state in ("SUSPENDED", ""):
-        call(plan.commands[-1])
+      state = _state(workdir, arguments)
+      if not _is_wanted(workdir):
+        if state.name:  # Its own account may not be allowed to delete it.
+          _give_back(workdir, arguments)
+        return {"name": name, "exit_status": _exit_status(workdir)}
+      if state.name == "FAILED" and state.error_code in _LASTING_CODES:
+        problem = f"Cloud TPU refuses {name} ({state.error}). Mend that, and launch again."
+        break
+      is_preempted = state.name == "SUSPENDED" and (is_renewing or not state.is_by_user)
+      if is_preempted or state.name == "FAILED":
+        log.warn(f"{name} is {state.name} ({state.error or 'preempted'}). Asking for it again.")
+        is_renewing = True
+        call(_delete_command(workdir, arguments))
+      elif state.name not in (None, "SUSPENDED"):
+        is_renewing = is_renewing and state.name in _OVER
+        continue
+      elif not is_renewing:  # Renting again could go on for ever.
+        problem = (
+          f"{name} was deleted before its run had ended: by a person, or by its VMs, if they "
+          f"could not use {workdir}. Check that their account may, and launch again."
+        )
+        break
+      call(create)
+      is_renewing = False
     except Error as error:  # A laptop's network comes and goes.
       log.warn(f"{error} Trying again.")
-    if state == "FAILED":
-      raise Error(f"Cloud TPU failed the request {name}. `queued-resources describe` says why.")
+  raise Error(problem)
 
 
 def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
@@ -131,16 +186,13 @@ def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
   stage = files.cache_folder("launches") / f"{name}-{code.fingerprint}"
   place = f"{job.workdir}/{FOLDER}"
   archive = f"{stage}.tar.gz"
-  script = _SCRIPT.format(
-    place=shlex.quote(place),
-    archive=f"{code.fingerprint}.tar.gz",
-    install=" &&\n    ".join(bundle.install_commands()),
-    code=bundle.CODE,
-    main=shlex.join([".venv/bin/python", *job.arguments(code.experiment)]),
-    exit=_EXIT,
-    wanted=_WANTED,
-    delete=shlex.join(_delete_command(job.workdir, arguments)),
-  )
+  if arguments.spot:
+    job = job.on_spot_machines()
+  delete = _delete_command(job.workdir, arguments)
+  scripts = {
+    "startup.sh": tpu_vm.startup_script(job, code, delete, arguments.retry_minutes),
+    "shutdown.sh": tpu_vm.shutdown_script(job),
+  }
   nodes = [f"--node-id={name}"]
   if arguments.slices > 1:
     nodes = [f"--node-count={arguments.slices}", f"--node-prefix={name}"]
@@ -150,24 +202,27 @@ def start(job: Job, arguments: argparse.Namespace) -> LaunchPlan:
     *(name, *nodes, f"--accelerator-type={topology.cloud_name}"),
     f"--runtime-version={_RUNTIMES[topology.generation]}",
     "--scopes=https://www.googleapis.com/auth/cloud-platform",
-    f"--metadata-from-file=startup-script={stage / 'startup.sh'}",
+    f"--metadata-from-file=startup-script={stage}/startup.sh,shutdown-script={stage}/shutdown.sh",
     *(["--spot"] if arguments.spot else []),
     *arguments.gcloud,
   )
   commands = [
     ["tar", "-czf", archive, "-C", str(stage), "."],
-    ["gcloud", "storage", "cp", archive, f"{place}/{code.fingerprint}.tar.gz"],
-    ["gcloud", "storage", "cp", str(stage / "startup.sh"), f"{place}/{_WANTED}"],
+    ["gcloud", "storage", "cp", archive, f"{place}/{tpu_vm.archive_name(code)}"],
+    ["gcloud", "storage", "cp", str(stage / "startup.sh"), f"{place}/{WANTED}"],
     create,
   ]
-  watch = functools.partial(_keep_running, job.workdir, arguments)
-  return LaunchPlan(commands, stage, code, {"startup.sh": script}, watch)
+  return LaunchPlan(
+    commands, stage, code, scripts, functools.partial(_rent, job.workdir, arguments)
+  )
 
 
 def status(workdir: str, arguments: argparse.Namespace) -> LaunchPlan:
-  def ask(plan: LaunchPlan) -> dict[str, Any]:
-    ended = storage.read(f"{workdir}/{FOLDER}/{_EXIT}")
-    return {"state": call(plan.commands[0]) or None, "exit_status": int(ended) if ended else None}
+  def ask(_: LaunchPlan) -> dict[str, Any]:
+    state = _state(workdir, arguments)
+    if state.error:
+      log.warn(f"Cloud TPU says: {state.error}")
+    return {"state": state.name, "exit_status": _exit_status(workdir)}
 
   return LaunchPlan([_state_command(workdir, arguments)], runner=ask)
 
@@ -178,12 +233,11 @@ def logs(workdir: str, _: argparse.Namespace) -> LaunchPlan:
 
 
 def stop(workdir: str, arguments: argparse.Namespace) -> LaunchPlan:
-  def delete(plan: LaunchPlan) -> dict[str, Any]:
+  def delete(_: LaunchPlan) -> dict[str, Any]:
     try:
-      with storage.accessing(workdir):  # Or a watcher would rent it again.
-        epath.Path(workdir, FOLDER, _WANTED).unlink(missing_ok=True)
+      _remove(workdir, WANTED)  # Then the VMs give the slice back too, should this command not.
     finally:
-      call(plan.commands[0])
+      _give_back(workdir, arguments)
     return {"name": name_of(workdir), "state": None}
 
   return LaunchPlan([_delete_command(workdir, arguments)], runner=delete)

@@ -8,17 +8,18 @@ import subprocess
 import threading
 
 import pytest
+import yaml
 from etils import epath
 
 from plmx import storage
 from plmx.launch.job import name_of
 from plmx.launch.targets import tpu
 from tests import support
-from tests.launch.conftest import AWKWARD, tool
+from tests.launch.conftest import REMOTE, scripts_of, tool
 
 
 class CloudTPU(http.server.BaseHTTPRequestHandler):
-  """The first request is preempted at once. The second runs to its end."""
+  """The first request finds no capacity. The second runs to its end."""
 
   def reply(self, body):
     self.send_response(200)
@@ -29,9 +30,10 @@ class CloudTPU(http.server.BaseHTTPRequestHandler):
     server, (parent, _, query) = self.server, self.path.removeprefix("/v2/").partition("?")
     server.created.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
     name = next(part[17:] for part in query.split("&") if part.startswith("queuedResourceId="))
-    state = "SUSPENDED" if len(server.created) == 1 else "ACTIVE"
-    server.resources = [{"name": f"{parent}/{name}", "state": {"state": state}}]
-    if state == "ACTIVE":
+    state = {"state": "FAILED", "failedData": {"error": {"code": 8, "message": "No capacity."}}}
+    server.resources = [{"name": f"{parent}/{name}", "state": state}]
+    if len(server.created) > 1:
+      server.resources = []  # Its VMs have deleted it.
       epath.Path(f"{server.place}/exit-status").write_bytes(b"0\n")
       epath.Path(f"{server.place}/wanted").unlink()
     self.reply({"name": "projects/p/locations/z/operations/1", "done": True})
@@ -71,9 +73,7 @@ def cloud(bucket, tmp_path, monkeypatch):
     server.shutdown()
 
 
-def test_a_spot_pod_is_rented_again_after_a_preemption_and_given_back(
-  project, cloud, bucket, capsys, monkeypatch
-):
+def test_a_spot_pod_is_rented_again_after_a_stock_out(project, cloud, bucket, capsys, monkeypatch):
   monkeypatch.setattr(tpu, "POLL_SECONDS", 0)
   epath.Path(project / "corpus/manifest.json").copy(f"{bucket}/text/manifest.json")
   where = ("--zone=us-west4-a", "--project=some-project", f"--workdir={bucket}/spot")
@@ -88,31 +88,9 @@ def test_a_spot_pod_is_rented_again_after_a_preemption_and_given_back(
   assert spec["multisliceParams"]["nodeCount"] == 2
   assert spec["node"]["acceleratorType"] == "v5litepod-16"
   (archive,) = (name for name in storage.listing(cloud.place) if name.endswith(".tar.gz"))
-  assert archive in spec["node"]["metadata"]["startup-script"]
-
-
-@pytest.mark.parametrize(
-  "statuses, tries, ends", [("1 0", 2, True), ("2", 1, True), ("143", 1, False)]
-)
-def test_a_vm_tries_again_and_deletes_itself_unless_preempted(
-  project, capsys, statuses, tries, ends
-):
-  flags = ("--zone=z", "--topology=v4-32", "--config=nezha_tiny", "--config.data.path=gs://b/c")
-  _, (shown,), _ = support.command(
-    capsys, "launch", "tpu", *flags, f"--workdir=gs://b/{AWKWARD}", "--dry_run"
-  )
-  mocks = f"""statuses=({statuses})
-    gcloud() {{ printf '%s\\n' "$@" >> "$HOME/said"; }}
-    tar() {{ :; }}; python3() {{ :; }}; .uv/bin/uv() {{ :; }}; sleep() {{ command sleep 0.1; }}
-    .venv/bin/python() {{ gcloud trained "$@"; return ${{statuses[attempt - 1]}}; }}
-  """
-  subprocess.run(
-    ["bash", "-c", mocks + "".join(shown["files"].values())], env={**os.environ, "HOME": project}
-  )
-  said = (project / "said").read_text().splitlines()
-  assert said.count("trained") == said.count(f"gs://b/{AWKWARD}") == tries
-  assert ("delete" in said) == (f"gs://b/{AWKWARD}/.launch/wanted" in said) == ends
-  assert not list(project.rglob("pwned"))
+  scripts = spec["node"]["metadata"]
+  assert archive in scripts["startup-script"] and "python.pid" in scripts["shutdown-script"]
+  assert "FAILED (No capacity.)" in log
 
 
 SKY_PARSES = """
@@ -126,7 +104,8 @@ common_utils.validate_schema(task := yaml.safe_load(task), schemas.get_task_sche
 common_utils.validate_schema(task["resources"], schemas.get_resources_schema())
 for _, group, verb, *flags in map(shlex.split, commands):
   command.cli.commands[group].commands[verb].make_context(verb, flags)
-print(json.dumps(task))
+choices = sky.Resources.from_yaml_config(json.loads(json.dumps(task["resources"])))
+print(json.dumps([task, [(r.network_tier.value, r.accelerators, r.disk_size) for r in choices]]))
 """
 
 
@@ -145,8 +124,9 @@ def test_skypilot_accepts_the_task_and_the_commands(project, capsys):
     [python, "-c", SKY_PARSES], input=given, env=env, capture_output=True, text=True
   )
   assert done.returncode == 0, done.stderr
-  task = json.loads(done.stdout)
-  assert task["num_nodes"] == 2 and task["resources"]["disk_size"] == 512
+  task, choices = json.loads(done.stdout)
+  assert task["num_nodes"] == 2
+  assert choices == [[tier, {"H100": 8}, 512] for tier in ("best", "standard")]
   node = {
     "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2",
     "SKYPILOT_NUM_NODES": "2",
@@ -155,3 +135,16 @@ def test_skypilot_accepts_the_task_and_the_commands(project, capsys):
   program = '.venv/bin/python() { echo "$@"; }\n' + task["run"]
   said = subprocess.check_output(["bash", "-c", program], env=os.environ | node, text=True)
   assert said.endswith("--coordinator 10.0.0.1:8476 --num_processes 2 --process_id 1\n")
+  assert "--config.checkpoint_minutes=5" in said
+
+
+@pytest.mark.parametrize(
+  "nodes, own", [(1, {}), (2, {"network_tier": "standard"}), (2, {"image_id": "ami-1"})]
+)
+def test_one_node_and_the_users_own_choice_get_no_other_network(
+  project, no_code, capsys, nodes, own
+):
+  (project / "own.yaml").write_text(json.dumps({"resources": own}))
+  flags = (*REMOTE, f"--nodes={nodes}", "--task=own.yaml")
+  (text,) = scripts_of(capsys, "skypilot", *flags).values()
+  assert yaml.safe_load(text)["resources"].keys() == {"job_recovery", *own}

@@ -4,18 +4,18 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from etils import epath
 
 from plmx import Error
 from plmx.launch import bundle, pins
 from plmx.launch.plan import LaunchPlan
 from tests import support
-from tests.launch.conftest import AWKWARD, tool
+from tests.launch.conftest import AWKWARD, REMOTE, scripts_of, tool
 
 TPU = ("launch", "tpu", "--zone=us-west4-a", "--topology=v5e-16")
 SKY = ("launch", "skypilot", "--accelerators=H100:8", "--nodes=2")
 SLURM = ("launch", "slurm")
-REMOTE = ("--workdir=gs://pail/run", "--config.data.path=gs://pail/corpus")
 
 
 @pytest.mark.parametrize(
@@ -51,11 +51,26 @@ def test_a_dry_run_writes_nothing_and_its_script_quotes_everything(project, caps
   assert sorted(project.iterdir()) == before
   (script,), (submit,) = shown["files"].values(), shown["commands"]
   echoes = "".join(f'{name}() {{ printf "%s\\n" "$@"; }}\n' for name in ("srun", "sbatch"))
-  lines = [line for line in script.splitlines() if line.startswith(("export", "srun"))]
+  lines = [line for line in script.splitlines() if line.lstrip().startswith(("export", "srun"))]
   program = "\n".join([echoes, submit, *lines, "wait"])
   said = subprocess.check_output(["bash", "-c", program], text=True).splitlines()
   assert {str(project / AWKWARD), f"--config.init_from={AWKWARD}"} < set(said)
   assert sorted(project.iterdir()) == before
+
+
+@pytest.mark.parametrize("target", ["slurm", "skypilot"])
+def test_a_passing_fault_is_tried_again_on_the_same_machines(project, no_code, capsys, target):
+  (script,) = scripts_of(capsys, target, *REMOTE).values()
+  script = yaml.safe_load(script)["run"] if target == "skypilot" else script
+  stand_ins = f"""
+    sleep() {{ :; }}; {sys.executable}() {{ :; }}
+    srun() {{ echo >> tries; number=$(wc -l < tries); return ${{statuses[number - 1]:-75}}; }}
+    .venv/bin/python() {{ srun; }}
+  """
+  for statuses, tries, end in [("75 134 0", 3, 0), ("2", 1, 2), ("1", 1, 1), ("", 20, 75)]:
+    (project / "tries").write_text("")
+    done = subprocess.run(["bash", "-c", f"statuses=({statuses}){stand_ins}\n{script}"])
+    assert (len((project / "tries").read_text()), done.returncode) == (tries, end)
 
 
 @pytest.mark.parametrize("is_repository", [True, False])

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 
 from plmx.checkpoints.layout import steps_in
 from tests import support
-from tests.launch.conftest import tool
+from tests.launch.conftest import REMOTE, tool
 
 CONFIG = """
 ClusterName=test
@@ -27,7 +29,11 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/node.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=1000
+GresTypes=gpu
+NodeName={host} NodeAddr=127.0.0.1 CPUs=64 RealMemory=500000 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -41,6 +47,9 @@ def slurm(tmp_path):
     pytest.skip("Slurm listens on every interface, so it needs root, for a namespace of its own")
   host = socket.gethostname().partition(".")[0]
   (tmp_path / "slurm.conf").write_text(CONFIG.format(host=host, folder=tmp_path))
+  for number in range(8):  # Slurm hands out whatever files it is told are GPUs.
+    (tmp_path / f"gpu{number}").touch()
+  (tmp_path / "gres.conf").write_text(f"Name=gpu File={tmp_path}/gpu[0-7]\n")
   env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "JAX_NUM_CPU_DEVICES": "1"}
   # Slurm resolves even 127.0.0.1 only if the host has one more address.
   daemons = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; slurmctld -D & slurmd -D & "
@@ -68,6 +77,27 @@ def wait_for(condition, explain):
   while not condition():
     assert time.monotonic() < deadline, explain()
     time.sleep(0.5)
+
+
+def test_a_task_gets_cpus_and_memory_for_its_gpus(project, no_code, slurm, capsys):
+  def allocation(*flags):
+    flags = ("--config=nezha_tiny", *REMOTE, *flags, "--dry_run")
+    _, (shown,), _ = support.command(capsys, "launch", "slurm", *flags)
+    *submit, _ = shlex.split(shown["commands"][0])
+    output = project / f"said{len(list(project.iterdir()))}"
+    ask = "srun sh -c 'scontrol show job $SLURM_JOB_ID; echo $SLURM_CPUS_ON_NODE for the task.'"
+    slurm(*submit, f"--output={output}", f"--wrap={ask}")
+    wait_for(lambda: output.exists() and output.read_text(), lambda: slurm("squeue"))
+    wait_for(lambda: "for the task." in output.read_text(), output.read_text)
+    said = output.read_text()
+    return int(re.search(r"(\d+) for the task", said)[1]), said
+
+  cpus, said = allocation("--gpus_per_node=8")
+  assert cpus == 32 and "MemPerTres=gres" in said and ":24576" in said
+  cpus, said = allocation("--sbatch=--gres=gpu:2", "--sbatch=--mem=7G")
+  assert cpus == 8 and "MinMemoryNode=7G" in said
+  assert allocation("--gpus_per_node=8", "--sbatch=--cpus-per-task=5")[0] == 5
+  assert allocation()[0] == 64
 
 
 def test_a_job_of_two_tasks_saves_requeues_and_finishes(project, slurm):
