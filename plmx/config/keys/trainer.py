@@ -69,7 +69,7 @@ SETTINGS = {
   "stall_minutes": Setting(
     float,
     30.0,
-    "On several hosts, a step or a save that takes this long ends the job; 0 waits for ever.",
+    "On several hosts, a compilation, step or save this long ends the job; 0 waits for ever.",
     at_least(0),
     may_change=True,
   ),
