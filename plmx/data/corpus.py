@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import hashlib
-import io
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int, Integer, UInt8, UInt64
 
-from plmx import files, log
+from plmx import files
+from plmx.data.column import ColumnFile, batches
+from plmx.data.corpus_index import CorpusIndex, is_large
 from plmx.data.overlap import Ranges, sketches
 from plmx.data.tokenizers import Tokenizer
 from plmx.data.tokenizers.loading import load_tokenizer
@@ -21,7 +23,7 @@ from plmx.errors import Error
 FORMAT, FORMAT_VERSION = "corpus", 1
 MANIFEST = "manifest.json"
 _MOST_HELD_OUT = 2000
-_ALWAYS_VERIFIED_BYTES = 1 << 28
+_WAY_OUT = "Copy or prepare the corpus again."
 
 
 def hash_id(document_id: str) -> int:
@@ -42,33 +44,6 @@ def tokenizer_hashes(folder: Path) -> dict[str, str]:
   return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
-def npy_header(dtype: np.dtype, length: int) -> bytes:
-  """NumPy leaves room in it for any length, so it can be filled in last."""
-  header = io.BytesIO()
-  fields = {"descr": dtype.str, "fortran_order": False, "shape": (length,)}
-  np.lib.format.write_array_header_1_0(header, fields)
-  return header.getvalue()
-
-
-def _verify(path: Path, column: np.ndarray, expected: dict[str, Any]) -> None:
-  """A large column is read once on each host, and again whenever its file has been touched."""
-  proof = None
-  if column.nbytes > _ALWAYS_VERIFIED_BYTES:
-    state = repr((files.stamps([path]), expected)).encode()
-    proof = files.cache_folder("verified") / hashlib.sha256(state).hexdigest()[:24]
-    if proof.exists():
-      return
-    log.info(f"Verifying {path}, {column.nbytes / 1e9:,.1f} GB.")
-  header = npy_header(np.dtype(expected["dtype"]), expected["length"])
-  with open(path, "rb") as file:
-    if file.read(len(header)) != header:
-      raise ValueError("its header has changed")
-    if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-      raise ValueError("it does not match its checksum")
-  if proof:
-    proof.touch()
-
-
 @dataclasses.dataclass(frozen=True)
 class Strings:
   """A column of strings, as their UTF-8 bytes end to end."""
@@ -87,16 +62,25 @@ class Strings:
   def __getitem__(self, index: int) -> str:
     return self.utf8[self.bounds[index] : self.bounds[index + 1]].tobytes().decode()
 
+  def __iter__(self) -> Iterator[str]:
+    utf8 = self.utf8[:].tobytes()
+    return (utf8[start:stop].decode() for start, stop in itertools.pairwise(self.bounds))
+
 
 class Corpus:
-  """A prepared corpus. In each `*_bounds` column, item n runs from bounds[n] to bounds[n + 1]."""
+  """A prepared corpus. In each `*_bounds` column, item n runs from bounds[n] to bounds[n + 1].
+
+  Each array is really a `Column`. Indexing or searching one reads and checks only the blocks that
+  are needed, and any other use reads and checks all of it.
+  """
 
   def __init__(self, path: files.PathLike) -> None:
     self.path = Path(path)
     self.name = str(path)  # What messages call it: for a cached corpus, its raw files.
     self.manifest = files.read_versioned(self.path / MANIFEST, FORMAT, FORMAT_VERSION)
     if self.manifest != with_checksum(self.manifest):
-      raise Error(f"{self.path / MANIFEST} is damaged. Copy or prepare the corpus again.")
+      raise Error(f"{self.path / MANIFEST} is damaged. {_WAY_OUT}")
+    self.index = CorpusIndex(self.path, self.fingerprint, is_large(self.manifest["columns"]))
     self.tokens: Integer[np.ndarray, "T"] = self._column("tokens")
     self.word_starts: Bool[np.ndarray, "T"] = self._column("word_starts")
     self.sentence_bounds: Int[np.ndarray, "bounds"] = self._column("sentence_bounds")  # In tokens.
@@ -114,19 +98,9 @@ class Corpus:
       for name in ("ids", "titles", "entities")
     )
 
-  def _column(self, name: str) -> np.ndarray:
-    path = self.path / f"{name}.npy"
-    try:
-      column = np.asarray(np.load(path, mmap_mode="r"))
-      expected = self.manifest["columns"][name]["length"]
-      if len(column) != expected:
-        raise ValueError(f"{len(column)} entries, where the manifest says {expected}")
-      _verify(path, column, self.manifest["columns"][name])
-    except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
-      raise Error(
-        f"{path} is missing or damaged ({error}). Copy or prepare the corpus again."
-      ) from None
-    return column
+  def _column(self, name: str) -> Any:
+    about = self.manifest["columns"][name]
+    return self.index.column(ColumnFile(self.path / f"{name}.npy", **about, way_out=_WAY_OUT))
 
   @property
   def num_documents(self) -> int:
@@ -135,7 +109,18 @@ class Corpus:
   @functools.cached_property
   def token_bounds(self) -> Int[np.ndarray, "bounds"]:
     """Each document's range of tokens."""
-    return self.sentence_bounds[self.document_bounds]
+    runs = batches(len(self.document_bounds))
+    bounds = (self.sentence_bounds[self.document_bounds[run]] for run in runs)
+    return self.index.array("token_bounds", [], lambda: bounds)
+
+  def all_but(self, documents: Int[np.ndarray, "M"]) -> Int[np.ndarray, "N"]:
+    """The numbers of the other documents, ascending."""
+    others = (run[~np.isin(run, documents)] for run in batches(self.num_documents))
+    return self.index.array("documents", [documents], lambda: others)
+
+  @functools.cached_property
+  def all_documents(self) -> Int[np.ndarray, "N"]:
+    return self.all_but(np.zeros(0, np.int64))
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer:
@@ -162,8 +147,17 @@ class Corpus:
     Among documents that share an id the text decides, so that their order still does not matter.
     """
     count = min(max(round(fraction * self.num_documents), 2), _MOST_HELD_OUT, self.num_documents)
-    last = np.partition(self.id_hashes, count - 1)[count - 1]
-    held_out, tied = self.id_hashes < last, np.flatnonzero(self.id_hashes == last)
-    order = np.argsort(sketches(self.texts(tied)), kind="stable")
-    held_out[tied[order[: count - held_out.sum()]]] = True
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+    held_out = self.index.array("held_out", [count], lambda: [self._lowest(count)])[:]
+    return self.all_but(held_out), held_out
+
+  def _lowest(self, count: int) -> Int[np.ndarray, "N"]:
+    lowest = np.zeros(0, np.int64)
+    for run in batches(self.num_documents):
+      rivals = np.concatenate([lowest, run])
+      hashes = self.id_hashes[rivals]
+      rank = min(count, len(rivals)) - 1
+      last = np.partition(hashes, rank)[rank]
+      below, tied = rivals[hashes < last], rivals[hashes == last]
+      order = np.argsort(sketches(self.texts(tied)), kind="stable")
+      lowest = np.sort(np.concatenate([below, tied[order[: count - len(below)]]]))
+    return lowest

@@ -1,16 +1,16 @@
 """Writes the corpus store, a batch of documents at a time."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from plmx import files
-from plmx.data import corpus
+from plmx.data import corpus, corpus_index
+from plmx.data.column import ColumnWriter
 from plmx.data.tokenizers import Tokenizer
 
 _NONE = np.zeros(0, np.int64)
@@ -33,36 +33,24 @@ class TokenizedDocuments(NamedTuple):
   mention_entities: Int[np.ndarray, "M"] = _NONE
 
 
-class _Column:
-  """A .npy file that grows."""
-
+class _Column(ColumnWriter):
   def __init__(self, path: Path, dtype: DTypeLike) -> None:
-    self.path, self.dtype, self.length = path, np.dtype(dtype), 0
-    self._last, self._digest = 0, hashlib.sha256()
-    path.write_bytes(b"")
-    self._write_header()
+    super().__init__(path, dtype)
+    self._last = 0
     if path.stem.endswith("_bounds"):
       self.append([0])
-
-  def _write_header(self) -> None:
-    with open(self.path, "r+b") as file:
-      file.write(corpus.npy_header(self.dtype, self.length))
-
-  def append(self, values: ArrayLike) -> None:
-    array = np.ascontiguousarray(values, self.dtype)
-    with open(self.path, "ab") as file:
-      file.write(array.data)
-    self._digest.update(array.data)
-    self.length += len(array)
 
   def append_bounds(self, lengths: Int[np.ndarray, "N"]) -> None:
     """Adds the ends of items of these lengths."""
     self.append(self._last + np.cumsum(lengths, dtype=np.int64))
     self._last += int(lengths.sum())
 
-  def finish(self) -> dict[str, Any]:
-    self._write_header()
-    return {"dtype": self.dtype.name, "length": self.length, "sha256": self._digest.hexdigest()}
+
+def _write_manifest(folder: Path, manifest: dict[str, Any], new: Iterable[_Column]) -> None:
+  if corpus_index.is_large(manifest["columns"]):  # So that no start has to read it all.
+    for column in new:
+      corpus_index.store_checksums(folder / corpus_index.FOLDER, column)
+  files.write_json(folder / corpus.MANIFEST, corpus.with_checksum(manifest))
 
 
 class CorpusWriter:
@@ -126,7 +114,7 @@ class CorpusWriter:
       },
       "columns": {name: column.finish() for name, column in sorted(columns.items())},
     }
-    files.write_json(self._folder / corpus.MANIFEST, corpus.with_checksum(manifest))
+    _write_manifest(self._folder, manifest, columns.values())
     return summary
 
 
@@ -143,5 +131,5 @@ def replace_links(
   if summary["links"]:
     summary["dropped"]["links_of_the_source"] = summary["links"]
   summary["links"] = len(links)
-  files.write_json(draft / corpus.MANIFEST, corpus.with_checksum(manifest))
+  _write_manifest(draft, manifest, [targets, bounds])
   return summary

@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from plmx import log
 from plmx.config.defaults import Config
@@ -46,7 +47,7 @@ def _check_weights(weights: Sequence[Any] | None, paths: Sequence[Any]) -> None:
 
 
 def _whole(corpus: Corpus) -> Documents:
-  return Documents(corpus, np.arange(corpus.num_documents))
+  return Documents(corpus, corpus.all_documents)
 
 
 def _split(corpus: Corpus, fraction: float) -> tuple[Documents, Documents]:
@@ -60,26 +61,34 @@ def _split(corpus: Corpus, fraction: float) -> tuple[Documents, Documents]:
   return Documents(corpus, train), Documents(corpus, held_out, is_held_out=True)
 
 
-def _without(part: Documents, scored: Sequence[overlap.Ranges], drop_overlap: bool) -> Documents:
-  corpus, numbers = part.corpus, part.numbers
-  kept = leaks.rows_to_train_on(
-    overlap.among(corpus.texts(numbers), scored),
-    drop_overlap,
-    f"documents of {corpus.name}",
-    lambda n: repr(corpus.titles[numbers[n]] or corpus.ids[numbers[n]]),
-  )
-  return dataclasses.replace(part, numbers=numbers[kept])
+def _without(part: Documents, scored: Sequence[Documents], drop_overlap: bool) -> Documents:
+  corpus = part.corpus
+
+  def search() -> Iterator[Int[np.ndarray, "N"]]:
+    texts = [other.corpus.texts(other.numbers[:]) for other in scored]
+    return (numbers[overlap.among(corpus.texts(numbers), texts)] for numbers in part.runs())
+
+  inputs = [part.numbers, [(other.corpus.fingerprint, other.numbers) for other in scored]]
+  copies = corpus.index.array("copies", inputs, search)
+  if not len(copies):
+    return part
+  first = repr(corpus.titles[copies[0]] or corpus.ids[copies[0]])
+  if not leaks.drops(len(copies), len(part), drop_overlap, f"documents of {corpus.name}", first):
+    return part
+  kept = (numbers[~np.isin(numbers, copies)] for numbers in part.runs())
+  numbers = corpus.index.array("kept", [part.numbers, copies], lambda: kept)
+  return dataclasses.replace(part, numbers=numbers)
 
 
-def _scored_texts(held_out: Sequence[Documents], train: Sequence[Corpus]) -> list[overlap.Ranges]:
-  """Without those of an evaluation corpus that is a training corpus itself."""
-  trained, texts = {corpus.fingerprint for corpus in train}, []
+def _scored(held_out: Sequence[Documents], train: Sequence[Corpus]) -> list[Documents]:
+  """Without an evaluation corpus that is a training corpus itself."""
+  trained, parts = {corpus.fingerprint for corpus in train}, []
   for part in held_out:
     if not part.is_held_out and part.corpus.fingerprint in trained:
       leaks.announce_training_scores(f"data.eval_path ({part.corpus.name})")
     else:
-      texts.append(part.corpus.texts(part.numbers))
-  return texts
+      parts.append(part)
+  return parts
 
 
 def _shares(weights: Sequence[float] | None, corpora: Sequence[Corpus]) -> tuple[float, ...]:
@@ -132,7 +141,7 @@ class Corpora:
       self.train, self.held_out = tuple(map(_whole, corpora)), tuple(map(_whole, others))
       if len(others) != len(corpora):
         self.held_out_weights = _shares(None, others)
-    scored = _scored_texts(self.held_out, corpora)
+    scored = _scored(self.held_out, corpora)
     self.train = tuple(_without(part, scored, data.drop_overlap) for part in self.train)
     if len(corpora) > 1:
       parts = (f"{w:.1%} {corpus.name}" for w, corpus in zip(self.weights, corpora, strict=True))

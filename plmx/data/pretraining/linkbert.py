@@ -5,23 +5,23 @@ The authors released no pretraining code. Where their paper is silent, this foll
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 from jaxtyping import Bool, Int
 
-from plmx import files, log
+from plmx import log
 from plmx.config.defaults import Config
+from plmx.data.column import batches
 from plmx.data.corpus import Corpus, hash_id
+from plmx.data.corpus_index import Parts
 from plmx.data.pretraining import pairs
 from plmx.data.pretraining.chunks import Chunks, Documents, Offsets, fill_within
 from plmx.data.ragged import items_between
 from plmx.data.random import RowRandom, shuffled
 from plmx.errors import Error
 
-_EDGES_AT_ONCE = 10_000_000
 _NEIGHBOURS = 5  # By TF-IDF, as in the paper.
 _LINKED = 2  # The label.
 _RANDOM_TRIES = 32  # To find a document that is not linked. A page that links to all has none.
@@ -34,6 +34,11 @@ class Links(NamedTuple):
   bounds: Int[np.ndarray, "bounds"]
   targets: Int[np.ndarray, "E"]
 
+  def runs(self) -> Iterator[tuple[Numbers, Numbers]]:
+    """Every link's source and its place in `targets`, as many at a time as fit in memory."""
+    for places in batches(len(self.targets)):
+      yield np.searchsorted(self.bounds, places, side="right") - 1, places
+
 
 def stored_links(corpus: Corpus) -> Links:
   """Its hyperlinks or citations."""
@@ -43,28 +48,27 @@ def stored_links(corpus: Corpus) -> Links:
 def random_links(corpus: Corpus) -> Links:
   """The control: as many links from each document as it really has, to random documents."""
   size, bounds = corpus.num_documents, corpus.link_bounds
-  sources, places = items_between(bounds[:-1], bounds[1:])
-  # The places in a shuffle of the others, so that no target comes twice.
-  turns = sources * (size - 1) + places - bounds[sources]
-  return Links(bounds, (sources + 1 + shuffled(0, turns, max(size - 1, 1))) % size)
+
+  def targets() -> Iterator[Numbers]:
+    for sources, places in stored_links(corpus).runs():
+      # The places in a shuffle of the others, so that no target comes twice.
+      turns = sources * (size - 1) + places - bounds[sources]
+      yield (sources + 1 + shuffled(0, turns, max(size - 1, 1))) % size
+
+  return Links(bounds, corpus.index.array("random_links", [], targets))
 
 
-def tfidf_links(corpus: Corpus) -> Links:
-  """Each document's nearest by TF-IDF. They take long to find, so they are cached."""
-  from plmx.data.pretraining import tfidf  # SciPy is slow to import.
+def tfidf_links(corpus: Corpus, exact: bool = False) -> Links:
+  """Each document's nearest by TF-IDF."""
 
-  path = files.cache_folder("links") / f"{corpus.fingerprint[:24]}-{_NEIGHBOURS}.npz"
-  with filelock.FileLock(path.with_suffix(".lock")):
-    if not path.exists():
-      log.info(f"Linking each document of {corpus.name} to its {_NEIGHBOURS} nearest by TF-IDF.")
-      targets, counts = tfidf.neighbours(corpus, _NEIGHBOURS)
-      with files.new_file(path) as draft, open(draft, "wb") as file:
-        np.savez(file, bounds=np.concatenate([[0], np.cumsum(counts)]), targets=targets)
-  with np.load(path) as stored:
-    return Links(**stored)
+  def build() -> Parts:
+    from plmx.data.pretraining import tfidf  # SciPy is slow to import.
 
+    log.info(f"Linking each document of {corpus.name} to its {_NEIGHBOURS} nearest by TF-IDF.")
+    targets, counts = tfidf.neighbours(corpus, _NEIGHBOURS, exact)
+    yield {"bounds": np.concatenate([[0], np.cumsum(counts)]), "targets": targets}
 
-LINK_GRAPHS = {"corpus": stored_links, "tfidf": tfidf_links, "random": random_links}
+  return Links(**corpus.index.arrays("tfidf", [_NEIGHBOURS, exact], build, is_slow=True))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,21 +89,33 @@ class LinkGraph:
   """
 
   def __init__(self, documents: Documents, links: Links) -> None:
-    size = documents.corpus.num_documents
-    self.pool = np.arange(size) if documents.is_held_out else documents.numbers
-    self._links, self._in_pool = links, np.isin(np.arange(size), self.pool)
-    self.in_degrees, self.has_links = np.zeros(size, np.int64), np.zeros(size, bool)
-    for sources in np.array_split(self.pool, len(links.targets) // _EDGES_AT_ONCE + 1):
-      rows, targets = self.edges(sources)
-      np.add.at(self.in_degrees, targets, 1)
-      self.has_links[sources[rows]] = True
+    corpus, self.links = documents.corpus, links
+    pool = Documents(corpus, corpus.all_documents) if documents.is_held_out else documents
+
+    def build() -> Parts:
+      in_pool, has_links = np.zeros((2, corpus.num_documents), bool)
+      in_degrees = np.zeros(corpus.num_documents, np.int32)
+      for numbers in pool.runs():
+        in_pool[numbers] = True
+      for sources, places in links.runs():
+        targets = links.targets[places]
+        is_open = in_pool[sources] & in_pool[targets]
+        np.add.at(in_degrees, targets[is_open], np.int32(1))
+        has_links[sources[is_open]] = True
+      yield {"in_pool": in_pool, "in_degrees": in_degrees, "has_links": has_links}
+      yield {"count": in_degrees.sum(dtype=np.int64, keepdims=True)}
+
+    stored = corpus.index.arrays("graph", [pool.numbers, *links], build)
+    self.pool, self._in_pool = pool.numbers, stored["in_pool"]
+    self.in_degrees, self.has_links = stored["in_degrees"], stored["has_links"]
+    self.num_links = int(stored["count"][0])
 
   def edges(
     self, sources: Int[np.ndarray, "B"]
   ) -> tuple[Int[np.ndarray, "E"], Int[np.ndarray, "E"]]:
     """For each link from these documents: which of them it is from, and its target."""
-    rows, places = items_between(self._links.bounds[sources], self._links.bounds[sources + 1])
-    targets = self._links.targets[places]
+    rows, places = items_between(self.links.bounds[sources], self.links.bounds[sources + 1])
+    targets = self.links.targets[places]
     is_open: Bool[np.ndarray, "E"] = self._in_pool[targets]
     return rows[is_open], targets[is_open]
 
@@ -111,12 +127,17 @@ class LinkedPairs(pairs.NextSentencePairs):
     self, documents: Documents, max_tokens: int, short_rate: float, links: LinkOptions
   ) -> None:
     super().__init__(documents, max_tokens, short_rate)
-    self.links = links
+    self.links, self.graph = links, LinkGraph(documents, links.links_of(documents.corpus))
 
   @classmethod
   def options_from(cls, data: Config) -> dict[str, Any]:
+    graphs: dict[str, Callable[[Corpus], Links]] = {
+      "corpus": stored_links,
+      "tfidf": functools.partial(tfidf_links, exact=data.link_exact),
+      "random": random_links,
+    }
     links = LinkOptions(
-      links_of=functools.cache(LINK_GRAPHS[data.link_graph]),  # Training and evaluation share them.
+      links_of=functools.cache(graphs[data.link_graph]),  # Training and evaluation share them.
       diversity=data.link_diversity,
       anchored=data.link_scope == "segment" and data.link_graph == "corpus",
       thirds=data.link_thirds,
@@ -125,14 +146,17 @@ class LinkedPairs(pairs.NextSentencePairs):
     return {"links": links}
 
   @functools.cached_property
-  def graph(self) -> LinkGraph:
-    return LinkGraph(self.documents, self.links.links_of(self.documents.corpus))
-
-  @functools.cached_property
   def coverage(self) -> float:
     """The share of rows whose document has a link to follow."""
-    bounds = self.documents.corpus.token_bounds
-    return self.graph.has_links[np.searchsorted(bounds, self.chunks.starts, "right") - 1].mean()
+    corpus, has_links = self.documents.corpus, self.graph.has_links
+
+    def counts() -> Iterator[Numbers]:
+      for chunks in self.chunks.runs():
+        own = np.searchsorted(corpus.token_bounds, chunks.starts, "right") - 1
+        yield has_links[own].sum(keepdims=True)
+
+    stored = corpus.index.array("coverage", [has_links, *self.chunks.arrays], counts)
+    return stored.sum() / len(self.chunks)
 
   @classmethod
   def check_corpora(cls, schemes: Sequence["LinkedPairs"]) -> None:
@@ -144,7 +168,7 @@ class LinkedPairs(pairs.NextSentencePairs):
       )
     for scheme in schemes:
       log.info(
-        f"Links in {scheme.documents.corpus.name}: {scheme.graph.in_degrees.sum():,} between "
+        f"Links in {scheme.documents.corpus.name}: {scheme.graph.num_links:,} between "
         f"training documents; {scheme.coverage:.0%} of the rows have one to follow."
       )
 

@@ -1,8 +1,7 @@
 """What the segments of a row are: one run of sentences, or BERT's pairs. See also `linkbert`."""
 
 import abc
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from plmx.config.defaults import Config
 from plmx.data.layout import Spans
 from plmx.data.pretraining.chunks import (
+  ChunkIndex,
   Chunks,
   Documents,
   Offsets,
@@ -47,7 +47,7 @@ class PairScheme(abc.ABC):
     """Sees the schemes of all of a run's corpora, and raises `plmx.Error` if they will not do."""
 
   @abc.abstractmethod
-  def index(self) -> Chunks:
+  def index(self) -> ChunkIndex:
     """One chunk for each row of an epoch. Raises `plmx.Error` if the documents will not do."""
 
   @abc.abstractmethod
@@ -61,9 +61,8 @@ class SingleSegments(PairScheme):
   num_segments = 1
   label_names = ()
 
-  def index(self) -> Chunks:
-    fill = functools.partial(fill_within, self.documents.corpus, max_tokens=self.max_tokens)
-    return index_chunks(self.documents, fill)
+  def index(self) -> ChunkIndex:
+    return index_chunks(self.documents, fill_within, max_tokens=self.max_tokens)
 
   def draw(self, chunks: Chunks, random: RowRandom) -> Segments:
     spans = Spans(chunks.starts[:, None], chunks.stops[:, None])
@@ -91,7 +90,7 @@ class NextSentencePairs(PairScheme):
   num_segments = 2
   label_names: tuple[str, ...] = ("next", "random")
 
-  def index(self) -> Chunks:
+  def index(self) -> ChunkIndex:
     corpus, numbers = self.documents.corpus, self.documents.numbers
     if len(numbers) < 2:
       raise Error(
@@ -104,8 +103,9 @@ class NextSentencePairs(PairScheme):
         f"Every document of {corpus.name} is a single sentence, so no sentence has a next one. Put "
         "a blank line only between documents, or set data.pairs=none."
       )
-    fill = functools.partial(fill_past, corpus, wanted=self.max_tokens, max_tokens=self.max_tokens)
-    return index_chunks(self.documents, fill)
+    return index_chunks(
+      self.documents, fill_past, wanted=self.max_tokens, max_tokens=self.max_tokens
+    )
 
   def draw(self, chunks: Chunks, random: RowRandom) -> Segments:
     corpus, starts = self.documents.corpus, chunks.starts
@@ -169,12 +169,20 @@ _ADVICE = (
 
 def label_shares(scheme: PairScheme) -> Float[np.ndarray, "C"]:
   """In a sample of rows, which is the same whatever the run's seed."""
-  counts = np.zeros(len(scheme.label_names))
-  for counters in np.arange(_SAMPLED_ROWS).reshape(-1, _ROWS_AT_ONCE):
+
+  def draw(counters: Int[np.ndarray, "B"]) -> Segments:
     chunks = scheme.chunks[shuffled(0, counters, len(scheme.chunks))]
-    labels = scheme.draw(chunks, RowRandom.of(0, counters)).labels
-    counts += np.bincount(labels, minlength=len(counts))
-  return counts / _SAMPLED_ROWS
+    return scheme.draw(chunks, RowRandom.of(0, counters))
+
+  def sample() -> Iterator[Int[np.ndarray, "B"]]:
+    return (draw(run).labels for run in np.arange(_SAMPLED_ROWS).reshape(-1, _ROWS_AT_ONCE))
+
+  # It is stored, since each row takes dozens of reads from a disk. A scheme may have any code and
+  # options, so the first rows that it draws stand for those.
+  spans, first_labels = draw(np.arange(_ROWS_AT_ONCE))
+  inputs = [*scheme.chunks.arrays, *spans, first_labels]
+  labels = scheme.documents.corpus.index.array("pair_labels", inputs, sample)
+  return np.bincount(labels, minlength=len(scheme.label_names)) / _SAMPLED_ROWS
 
 
 def check_balance(train: Sequence[PairScheme], scored: Sequence[PairScheme]) -> None:

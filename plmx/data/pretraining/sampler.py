@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from plmx import plugins
 from plmx.config.defaults import Config
 from plmx.data.layout import Rows
-from plmx.data.pretraining.chunks import Chunks, Documents
+from plmx.data.pretraining.chunks import ChunkIndex, Documents
 from plmx.data.pretraining.linkbert import LinkedPairs
 from plmx.data.pretraining.masking import MASKING, Candidates, Masking, checked_choice
 from plmx.data.pretraining.pairs import NextSentencePairs, PairScheme, SingleSegments
@@ -25,7 +25,7 @@ _MASKED, _RANDOM = 0.8, 0.1  # Shares of the chosen tokens. The rest are predict
 class Annotator(Protocol):
   """Something beside the tokens that rows carry, such as entities."""
 
-  def select(self, documents: Documents, chunks: Chunks) -> Chunks:
+  def select(self, documents: Documents, chunks: ChunkIndex) -> ChunkIndex:
     """The chunks that are worth a row."""
 
   def annotate(self, documents: Documents, rows: Rows) -> dict[str, np.ndarray]: ...

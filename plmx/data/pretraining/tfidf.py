@@ -14,11 +14,12 @@ from jaxtyping import Int, UInt64
 
 from plmx.data import ragged
 from plmx.data.corpus import Corpus
+from plmx.data.pretraining import nearest
 from plmx.data.tokenizers import Tokenizer
 
 _BASE = 0x9E3779B97F4A7C15
 _TOKENS_AT_ONCE = 2_000_000
-_CELLS_AT_ONCE = 10_000_000
+MOST_EXACT = 10_000  # Documents. Among more, comparing all is the slower search.
 _NOT_A_LETTER = re.compile(r"\W|^Ġ")
 
 
@@ -51,47 +52,42 @@ def _word_counts(corpus: Corpus) -> Iterator[tuple[UInt64[np.ndarray, "W"], Any]
     rows = np.searchsorted(bounds, bounds[first] + starts[is_word], side="right") - 1 - first
     distinct, columns = np.unique(words[is_word], return_inverse=True)
     shape = last - first, len(distinct)
-    yield distinct, scipy.sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
+    cells = rows.astype(np.int32), columns.astype(np.int32)
+    yield distinct, scipy.sparse.csr_array((np.ones(len(rows), np.int32), cells), shape)
 
 
-def _weights(corpus: Corpus) -> Any:
+def weights(corpus: Corpus) -> Any:
+  """A sparse matrix, with a row for each document and a column for each word."""
   parts = list(_word_counts(corpus))
   words = np.unique(np.concatenate([distinct for distinct, _ in parts]))
-  matrix = scipy.sparse.vstack(
-    [
-      scipy.sparse.csr_array(
-        (part.data, np.searchsorted(words, distinct)[part.indices], part.indptr),
-        (part.shape[0], len(words)),
-      )
-      for distinct, part in parts
-    ],
-    format="csr",
-  )
-  idf = np.log((1 + corpus.num_documents) / (1 + np.bincount(matrix.indices))) + 1
-  matrix.data = (1 + np.log(matrix.data)) * idf[matrix.indices]
-  rows = ragged.owners(np.diff(matrix.indptr))
-  matrix.data /= np.sqrt(np.bincount(rows, matrix.data**2))[rows]
-  return matrix
+  frequencies = np.zeros(len(words), np.int64)
+  for distinct, counts in parts:
+    frequencies[np.searchsorted(words, distinct)] += np.bincount(counts.indices)
+  idf = np.log((1 + corpus.num_documents) / (1 + frequencies)) + 1
+
+  def weighted(distinct: UInt64[np.ndarray, "W"], counts: Any) -> Any:
+    columns = np.searchsorted(words, distinct).astype(np.int32)[counts.indices]
+    values = (1 + np.log(counts.data)) * idf[columns]
+    rows = ragged.owners(np.diff(counts.indptr))
+    values /= np.sqrt(np.bincount(rows, values**2))[rows]
+    return scipy.sparse.csr_array((values, columns, counts.indptr), (counts.shape[0], len(words)))
+
+  for number in range(len(parts)):  # In place, so that the counts are let go one by one.
+    parts[number] = weighted(*parts[number])
+  return scipy.sparse.vstack(parts, format="csr")
 
 
 def neighbours(
-  corpus: Corpus, k: int, block_size: int | None = None
+  corpus: Corpus, k: int, exact: bool = False
 ) -> tuple[Int[np.ndarray, "E"], Int[np.ndarray, "N"]]:
   """Each document's k of highest cosine, nearest first, and how many it has.
 
-  One that shares no word is no neighbour, and a tie goes to the lower number.
+  One that shares no word is no neighbour, and a tie goes to the lower number. In a large corpus
+  the search misses some, unless it is `exact`.
   """
-  matrix, size = _weights(corpus), corpus.num_documents
-  transposed, block_size = matrix.T.tocsr(), block_size or max(_CELLS_AT_ONCE // size, 1)
-  k, links, counts = min(k, size), [], []
-  for start in range(0, size, block_size):
-    # Rounded, so that equal cosines tie whatever the order of their sums.
-    cosines = (matrix[start : start + block_size] @ transposed).toarray().round(12)
-    np.fill_diagonal(cosines[:, start:], 0)
-    least = np.partition(cosines, -k, axis=1)[:, -k, None]
-    rows, columns = np.nonzero((cosines >= least) & (cosines > 0))
-    order = np.lexsort((columns, -cosines[rows, columns], rows))
-    found = np.bincount(rows, minlength=len(cosines))
-    counts.append(np.minimum(found, k))
-    links.append(columns[order][ragged.ranges(ragged.starts_of(found), counts[-1])])
-  return np.concatenate(links), np.concatenate(counts)
+  matrix, size = weights(corpus), corpus.num_documents
+  if exact or size <= MOST_EXACT:
+    found = nearest.exact(matrix, k, np.arange(size))
+  else:
+    found = nearest.approximate(matrix, k)
+  return found[found >= 0], (found >= 0).sum(1)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
+from plmx.data.corpus_index import Parts
 from plmx.data.pretraining.chunks import Documents
 from plmx.data.pretraining.masking import Candidates, Masking, checked_choice
 from plmx.data.random import RowRandom
@@ -29,9 +30,18 @@ class TokenStream:
   """The documents end to end, each followed by an end mark. Nothing is copied."""
 
   def __init__(self, documents: Documents) -> None:
-    self.corpus, bounds = documents.corpus, documents.corpus.token_bounds
-    self._firsts, self._stops = bounds[documents.numbers], bounds[documents.numbers + 1]
-    self._bounds = np.concatenate([[0], np.cumsum(self._stops - self._firsts + 1)])
+    self.corpus = corpus = documents.corpus
+
+    def build() -> Parts:
+      ends = np.zeros(1, np.int64)
+      yield {"bounds": ends}
+      for numbers in documents.runs():
+        _, firsts, stops = corpus.texts(numbers)
+        ends = ends[-1] + np.cumsum(stops - firsts + 1)
+        yield {"firsts": firsts, "bounds": ends}
+
+    stored = corpus.index.arrays("stream", [documents.numbers], build)
+    self._firsts, self._bounds = stored["firsts"], stored["bounds"]
 
   def __len__(self) -> int:
     return int(self._bounds[-1])
@@ -40,7 +50,7 @@ class TokenStream:
     """Each token's place in the corpus, or -1 for an end mark."""
     documents = np.searchsorted(self._bounds, places, side="right") - 1
     sources = self._firsts[documents] + places - self._bounds[documents]
-    return np.where(sources < self._stops[documents], sources, -1)
+    return np.where(places < self._bounds[documents + 1] - 1, sources, -1)
 
   def around(self, places: Places) -> tuple[Places, Places]:
     """How many tokens of its sentence come before and after each. An end mark stands alone."""
