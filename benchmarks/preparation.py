@@ -1,10 +1,12 @@
 """Times `plmx prepare` beside bare `tokenizers` batch encoding, and as workers and input grow.
 
-python -m benchmarks.preparation peer|workers|scale
+python -m benchmarks.preparation peer|workers|scale|files|streams
 """
 
 import argparse
+import bz2
 import collections
+import gzip
 import json
 import multiprocessing
 import os
@@ -17,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 TOKENIZERS = {
   "english": "google-bert/bert-base-uncased",
@@ -56,6 +59,20 @@ def generate(path: Path, megabytes: int, language: str) -> None:
       file.write("".join(spelt[ranks * len(after) + marks].tolist()).encode())
 
 
+def compress(path: Path, form: str) -> Path:
+  """As 16 gzip files, like PubMed's, or as bzip2 streams of 500 kB, like Wikipedia's."""
+  content, folder = path.read_bytes(), path.with_name(f"{form}-{path.stat().st_size}")
+  folder.mkdir()
+  if form == "streams":
+    runs = (content[start : start + 500_000] for start in range(0, len(content), 500_000))
+    (folder / "text.bz2").write_bytes(b"".join(map(bz2.compress, runs)))
+    return folder
+  documents = content.split(b"\n\n")
+  for n in range(16):
+    (folder / f"{n}.txt.gz").write_bytes(gzip.compress(b"\n\n".join(documents[n::16]), 6))
+  return folder
+
+
 def bare_encoding(path: Path, tokenizer: Path) -> dict[str, float]:
   """The batch calls alone, on one core: no start-up, no reading, and nothing stored."""
   os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -87,12 +104,15 @@ def timed(*arguments: object) -> dict[str, float]:
   start = time.perf_counter()
   command = [sys.executable, "-m", "plmx", *map(str, arguments)]
   process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+  os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+  own = psutil.Process(process.pid).cpu_times()  # Without its workers'.
   _, status, usage = os.wait4(process.pid, 0)
   if status:
     sys.exit(f"Failed: {' '.join(command)}")
   return {
     "seconds": time.perf_counter() - start,
     "cpu_seconds": usage.ru_utime + usage.ru_stime,
+    "main_cpu_seconds": own.user + own.system,
     "peak_mb": usage.ru_maxrss * 1024 / 1e6,
     "load": os.getloadavg()[0],
   }
@@ -116,6 +136,13 @@ def compare(arguments: argparse.Namespace, folder: Path) -> tuple[dict, dict]:
     start = timed("inspect", "--config", "bert_tiny", f"--config.data.path={folder / str(size)}")
     return {**result, **{f"first_rows_{name}": start[name] for name in ("seconds", "cpu_seconds")}}
 
+  def prepare_compressed(size: int) -> dict[str, float]:
+    path = apart(compress, text(size), arguments.against)
+    flags = "--tokenizer", tokenizer, "--output", folder / str(size), "--documents", "block"
+    return {"megabytes": size, **timed("prepare", path, *flags, "--workers", 2)}
+
+  if arguments.against in ("files", "streams"):
+    return prepare_compressed(megabytes), prepare_compressed(10 * megabytes)
   if arguments.against == "scale":
     return prepare_and_start(megabytes), prepare_and_start(10 * megabytes)
   path = arguments.text or text(megabytes)
@@ -128,7 +155,7 @@ def main() -> None:
   names = {
     "peer": ("tokenizers", "plmx"),
     "workers": ("two_workers", "one_worker"),
-    "scale": ("small", "ten_times"),
+    **dict.fromkeys(("scale", "files", "streams"), ("small", "ten_times")),
   }
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("against", choices=names)

@@ -75,7 +75,7 @@ def cut(
     return block
 
   try:
-    for pieces in gather(source.pieces(), len, _READ_SIZE):
+    for pieces in gather(source.text(source.map_with), len, _READ_SIZE):
       pending, start = "".join([pending[start:], *pieces]), 0
       while True:
         if is_skipping:

@@ -1,28 +1,22 @@
 """`plmx prepare` and `plmx tokenizer`: from raw inputs to a corpus, or to a vocabulary."""
 
-import contextlib
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import rich.progress
 
 from plmx import files, log
 from plmx.data.corpus import Corpus
 from plmx.data.corpus_writer import replace_links
 from plmx.data.tokenizers import Tokenizer
-from plmx.data_pipelines import executors, shards, vocabulary, workspace
-from plmx.data_pipelines.blocks import Block
+from plmx.data_pipelines import executors, progress, vocabulary, workspace
+from plmx.data_pipelines.building import build_shards
 from plmx.data_pipelines.documents import Document, composed
 from plmx.data_pipelines.merge import Merger
+from plmx.data_pipelines.parts import Part
 from plmx.data_pipelines.readers import RawInputs
 from plmx.errors import Error
 
 _HIGH_UNKNOWN_RATE = 0.05
-_MOST_WARNINGS = 20
-_SECONDS_BETWEEN_LINES = 60
 _INPUT_PER_SAMPLED_CHARACTER = 8  # Of a dump, most is markup.
 
 
@@ -30,35 +24,18 @@ def _empty(inputs: RawInputs, why: str = "") -> Error:
   return Error(f"{inputs.name} is empty: no text was found{why}. Point at files that hold text.")
 
 
-def _with_progress(inputs: RawInputs, activity: str) -> Generator[Block, None, None]:
-  """The blocks of the inputs, with a bar on a terminal, and otherwise a line a minute."""
-  bar = log.progress_bar(
-    activity,
-    rich.progress.BarColumn(),
-    rich.progress.DownloadColumn(),
-    rich.progress.TransferSpeedColumn(),
-    rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-  )
-  task, shown = bar.add_task(activity, total=inputs.total_bytes), time.monotonic()
-  with bar:
-    for block in inputs.blocks():
-      bar.update(task, completed=inputs.bytes_read)
-      if bar.disable and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-        log.info(
-          f"{activity}: {inputs.bytes_read / 1e6:,.0f} of {inputs.total_bytes / 1e6:,.0f} MB"
-        )
-        shown = time.monotonic()
-      yield block
-    bar.update(task, completed=inputs.total_bytes)
-
-
 def sample_texts(
-  inputs: RawInputs, seed: int = 0, characters: int = vocabulary.SAMPLE_CHARACTERS
+  inputs: RawInputs, seed: int = 0, characters: int = vocabulary.SAMPLE_CHARACTERS, workers: int = 1
 ) -> Iterator[str]:
   """The texts of a bounded sample of blocks. All the input is read, but only those are parsed."""
   budget, is_empty = _INPUT_PER_SAMPLED_CHARACTER * characters, True
-  every_block = _with_progress(inputs, "Sampling")
-  for block in vocabulary.bounded_sample(every_block, lambda block: block.size, budget, seed):
+  with (
+    progress.showing("Sampling", inputs.total_bytes) as advance,
+    executors.Executor(None, workers) as executor,
+  ):
+    every_block = Part(inputs.files).blocks(executor, advance)
+    sampled = vocabulary.bounded_sample(every_block, lambda block: block.size, budget, seed)
+  for block in sampled:
     for record in block.records():
       if isinstance(record, Document):
         is_empty = is_empty and not record.text.strip()
@@ -67,43 +44,6 @@ def sample_texts(
         inputs.check([record.fault])
   if is_empty:
     raise _empty(inputs)
-
-
-def _build_shards(
-  inputs: RawInputs, tokenizer: Tokenizer, folder: Path, **where: Any
-) -> list[Path]:
-  """Every shard's file, in order. Those that an earlier run finished are not built again."""
-  paths: list[Path] = []
-  faults: list[str] = []
-  reused = 0
-
-  def note(found: list[str]) -> None:
-    inputs.check(found)
-    for fault in found[: max(_MOST_WARNINGS - len(faults), 0)]:
-      log.warn(f"Skipped: {fault}")
-      faults.append(fault)
-
-  def unfinished() -> Iterator[tuple[Path, list[Block]]]:
-    nonlocal reused
-    for run in shards.group(every_block):
-      paths.append(folder / f"{shards.name_of(run, tokenizer)}.npz")
-      if shards.is_whole(paths[-1]):
-        reused += 1
-        with np.load(paths[-1]) as shard:
-          note(shards.notes_of(shard)["faults"])
-      else:
-        yield paths[-1], run
-
-  with (
-    contextlib.closing(_with_progress(inputs, "Tokenizing")) as every_block,
-    contextlib.closing(executors.run(shards.build, tokenizer, unfinished(), **where)) as results,
-  ):
-    for path, built in results:
-      note(built.faults)
-      workspace.store(path, built.stored)
-  if reused:
-    log.info(f"Resumed: {reused:,} of {len(paths):,} shards were already done.")
-  return paths
 
 
 def write_corpus(
@@ -121,8 +61,9 @@ def write_corpus(
   with workspace.beside(output) as (folder, draft):
     if tokenizer is None:
       log.info(f"No tokenizer was given: training a {kind} vocabulary on {inputs.name}.")
-      tokenizer = vocabulary.train(sample_texts(inputs), kind=kind, vocab_size=vocab_size)
-    merger = Merger(_build_shards(inputs, tokenizer, folder, workers=workers, scheduler=scheduler))
+      texts = sample_texts(inputs, workers=1 if scheduler else workers)
+      tokenizer = vocabulary.train(texts, kind=kind, vocab_size=vocab_size)
+    merger = Merger(build_shards(inputs, tokenizer, folder, workers, scheduler))
     if not merger.num_documents:
       for path in folder.glob("*.npz"):
         path.unlink()

@@ -15,11 +15,12 @@ from pathlib import Path
 from plmx import log
 from plmx.data.tables.records import Options
 from plmx.data.text_files import Source
-from plmx.data_pipelines.blocks import Block
 from plmx.data_pipelines.documents import Document, Mention
+from plmx.data_pipelines.parts import File
 from plmx.data_pipelines.readers import RawInputs, fields
 
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings"}
+_CHINESE = Path(__file__).with_name("model_written_chinese.jsonl")
 _SHORTEST = 200  # Characters.
 _NAME = re.compile(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
 _UNLIKE_A_WORD = re.compile(r"\.|.[A-Z]|lib$")
@@ -74,7 +75,7 @@ def read() -> tuple[Document, ...]:
     ]
     links = sorted(({m.entity for m in mentions} | (used & pages.keys())) - {name})
     documents.append(Document(name, text, name, links, mentions))
-  source = Source(Path(__file__).with_name("model_written_chinese.jsonl"))
+  source = Source(_CHINESE)
   chinese = fields.read(source, Options(), {key: key for key in ("id", "title", "text", "links")})
   return (*documents, *(d for block in chinese for d in block.records() if isinstance(d, Document)))
 
@@ -97,6 +98,4 @@ class Sample(RawInputs):
   def __init__(self) -> None:
     super().__init__([])
     self.name = "the built-in sample"
-
-  def blocks(self) -> Iterator[Block]:
-    return fields.as_blocks(read())
+    self.files = [File(Source(_CHINESE), lambda _: fields.as_blocks(read()), size=0)]

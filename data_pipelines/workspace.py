@@ -1,6 +1,7 @@
 """The hidden folder beside or in an output, where finished shards wait and outlive a kill."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from plmx.errors import Error
 
 
 def store(path: Path, content: bytes) -> None:
-  draft = path.with_suffix(".partial")
+  draft = path.with_suffix(f".{os.getpid()}.partial")  # Two equal files give equal shards.
   draft.write_bytes(content)
   draft.replace(path)
 

@@ -15,7 +15,7 @@ from plmx.data.tables import binary, columns, delimited, grid
 from plmx.data.tables.records import Dropped, Options, TableStream, listed
 from plmx.data.tables.values import plain
 from plmx.data.text_files import DamagedFile, Source, file_and_sheet, is_pipe
-from plmx.data_pipelines import blocks
+from plmx.data_pipelines import blocks, parts
 from plmx.data_pipelines.blocks import Block
 from plmx.data_pipelines.readers import (
   fields,
@@ -105,8 +105,12 @@ _PLAIN_READERS = {
 }
 
 
+def _drop(dropped: Dropped, _: Source) -> Iterator[Block]:
+  yield blocks.holding([dropped])
+
+
 def _dropping(words: str, dropped: Dropped) -> _Reader:
-  return _Reader(words, lambda _: iter([blocks.holding([dropped])]))
+  return _Reader(words, functools.partial(_drop, dropped))
 
 
 def _table_reader(stream: TableStream, options: Options) -> _Reader:
@@ -189,7 +193,8 @@ class RawInputs:
       self._choose_whole_files()
     for words, count in collections.Counter(r.words for r in self._readers.values()).items():
       log.info(f"Reading {count:,} {'file' if count == 1 else 'files'} as {words}.")
-    self.total_bytes, self.bytes_read = sum(map(_size, self._readers)), 0
+    self.files = [parts.File(s, r.read, _size(s), s.is_packed) for s, r in self._readers.items()]
+    self.total_bytes = sum(file.size for file in self.files)
 
   def _choose_whole_files(self) -> None:
     plain = [s for s, reader in self._readers.items() if reader in _PLAIN_READERS.values()]
@@ -204,12 +209,4 @@ class RawInputs:
       raise Error(f"{faults[0]} `plmx prepare --skip_bad` leaves out what cannot be read.")
 
   def blocks(self) -> Iterator[Block]:
-    done = 0
-    for source, reader in self._readers.items():
-      try:
-        for block in reader.read(source):
-          self.bytes_read = done + source.position
-          yield block
-      except DamagedFile as fault:
-        yield blocks.holding([Dropped("damaged_files", str(fault))])
-      self.bytes_read = done = done + _size(source)
+    return parts.Part(self.files).blocks()
