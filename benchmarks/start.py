@@ -5,18 +5,18 @@ python -m benchmarks.start [--tokens 100_000_000] [--experiments bert_base xlnet
 
 import argparse
 import json
-import multiprocessing
 import os
+import resource
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from benchmarks import synthetic
+from benchmarks.preparation import apart
 
 _VOCAB_SIZE, _SENTENCES, _TOKENS_A_DOCUMENT, _TOKENS_A_MENTION = 21128, 20, 600, 64
 _DOCUMENTS_AT_ONCE, _ROWS = 20_000, 256
@@ -40,7 +40,7 @@ def forget(folder: Path) -> None:
 
 
 def start(experiment: str, folder: Path, vectors: Path) -> dict[str, float]:
-  """Makes the task and 256 rows of a step. Memory leaves out the pages of mapped files."""
+  """Makes the task and 256 rows of a step. `peak_mb` leaves out the pages of mapped files."""
   import plmx
   from plmx.train.trainer import make_task
 
@@ -66,7 +66,7 @@ def start(experiment: str, folder: Path, vectors: Path) -> dict[str, float]:
     "seconds": time.perf_counter() - wall,
     "cpu_seconds": time.thread_time() - cpu,
     "peak_mb": peak / 1e6,
-    "with_mapped_files_mb": process.memory_info().rss / 1e6,
+    "with_mapped_files_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
     "read_mb": (process.io_counters().read_bytes - read) / 1e6,
   }
 
@@ -80,21 +80,15 @@ def main() -> None:
   parser.add_argument("--tokens", type=int, default=100_000_000, help="of the smaller corpus")
   parser.add_argument("--experiments", nargs="+", default=["bert_base"])
   arguments = parser.parse_args()
-  context = multiprocessing.get_context("spawn")
   for tokens in (arguments.tokens, 10 * arguments.tokens):
-    with (
-      tempfile.TemporaryDirectory() as place,
-      ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as place:
       folder, vectors = Path(place, "corpus"), synthetic.write_entity_vectors(Path(place, "graph"))
-      pool.submit(write_corpus, folder, tokens).result()
+      apart(write_corpus, folder, tokens)
       for experiment in arguments.experiments:
         for which in ("first", "later"):
           forget(folder)
-          size, result = (
-            _megabytes(folder),
-            pool.submit(start, experiment, folder, vectors).result(),
-          )
+          size = _megabytes(folder)
+          result = apart(start, experiment, folder, vectors)
           about = {"tokens": tokens, "experiment": experiment, "start": which, "corpus_mb": size}
           print(json.dumps(about | result | {"stored_mb": _megabytes(folder) - size}), flush=True)
 

@@ -94,6 +94,7 @@ def build_shards(
 
   def jobs() -> Iterator[tuple[tuple[list[Path], int], _Job]]:
     """Each after the list for its shards, and the bytes of input that it reads."""
+    paths: list[Path]
     for part in divide(inputs.files):
       if _is_for_one_worker(part, inputs.total_bytes, executor.local_workers):
         paths_by_job.append(paths := [])

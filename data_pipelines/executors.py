@@ -78,7 +78,7 @@ def _pool(shared: Any, workers: int) -> Iterator[_Backend]:
   has_ended = context.Event()
   pool = ProcessPoolExecutor(workers, context, _start_worker, (shared, has_ended))
   try:
-    yield _Backend(functools.partial(pool.submit, _call_in_pool), lambda: workers)
+    yield _Backend(lambda *call: pool.submit(_call_in_pool, *call), lambda: workers)
   except BrokenProcessPool:
     raise Error(
       f"A worker process died, perhaps for lack of memory. {_RESUME}, with fewer --workers. In a "

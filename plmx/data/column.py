@@ -146,6 +146,12 @@ class Column(np.lib.mixins.NDArrayOperatorsMixin):
   def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
     return np.array(self[:], dtype, copy=copy)
 
+  def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if any(isinstance(target, Column) for target in options.get("out", ())):
+      return NotImplemented
+    arrays = (value[:] if isinstance(value, Column) else value for value in inputs)
+    return getattr(ufunc, method)(*arrays, **options)
+
   def __iter__(self) -> Iterator[Any]:
     return iter(self[:])
 

@@ -23,6 +23,8 @@ METHODS = {
   "pairs": ("bert_tiny", {"data__check_pairs": True}),
   "links": ("linkbert_tiny", {}),
   "random links": ("linkbert_tiny", {"data__link_graph": "random"}),
+  "tf-idf": ("linkbert_tiny", {"data__link_graph": "tfidf", "data__link_exact": True}),
+  "entities": ("ernie_tiny", {"data__min_entities": 2, "model__num_layers": 2}),
   "xlnet": ("xlnet_tiny", {}),
 }
 
@@ -39,6 +41,7 @@ def large(monkeypatch):
 def write(folder, documents=150, copies=2):
   """Every document comes `copies` times, each under an id of its own."""
   part = synthetic.random_documents(np.random.default_rng(0), 99, range(documents), 6, 16)
+  part.word_starts[0] = True
   parts = (part._replace(id_hashes=part.id_hashes // np.uint64(n + 1)) for n in range(copies))
   return synthetic.store(folder, synthetic.tokenizer_of(99), parts)
 
@@ -53,6 +56,9 @@ def start(folder, experiment="bert_tiny", rows=ROWS, **changes):
 @pytest.mark.parametrize("method", METHODS)
 def test_an_index_changes_no_row_and_is_made_once(tmp_path, large, capsys, method):
   experiment, changes = METHODS[method]
+  if method == "entities":
+    (tmp_path / "vectors.txt").write_text("".join(f"Q{n} 1 2 3 4\n" for n in range(0, 20_000, 2)))
+    changes = changes | {"data__entity_vectors": str(tmp_path / "vectors.txt")}
   want = start(folder := write(tmp_path / "corpus"), experiment, **changes)
   assert not (folder / corpus_index.FOLDER).exists()
   assert "are left out of training" in capsys.readouterr().err

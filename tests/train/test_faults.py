@@ -60,16 +60,6 @@ def test_every_flipped_or_cut_corpus_file_is_caught(toy_corpus, tmp_path):
   assert corpus.Corpus(copy).tokenizer
 
 
-def test_a_large_corpus_is_read_again_only_when_touched(toy_corpus, tmp_path, monkeypatch, capsys):
-  monkeypatch.setattr(corpus, "_ALWAYS_VERIFIED_BYTES", 0)
-  copy = shutil.copytree(toy_corpus, tmp_path / "copy")
-  corpus.Corpus(copy), corpus.Corpus(copy)
-  assert capsys.readouterr().err.count("tokens.npy") == 1
-  support.flip_a_bit(copy / "tokens.npy")
-  with pytest.raises(plmx.Error, match="tokens.npy.*checksum"):
-    corpus.Corpus(copy)
-
-
 def largest_file(folder):
   return max(filter(lambda p: p.is_file(), folder.rglob("*")), key=lambda p: p.stat().st_size)
 

@@ -85,6 +85,12 @@ LINKBERT = {
     "random links as a control.",
     one_of("corpus", "tfidf", "random"),
   ),
+  "data.link_exact": Setting(
+    bool,
+    False,
+    "For `tfidf`: compare every two documents even among more than 10,000, which takes far longer.",
+    in_version_1=True,
+  ),
   "data.link_diversity": Setting(
     bool, True, "For `linked`: draw a target with odds of 1 / its in-degree, and not evenly."
   ),

@@ -1,20 +1,20 @@
 """Puts each entity on the first token of its mention, and packs a row's entities into slots."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from plmx import log
+from plmx.data.column import batches
 from plmx.data.corpus import Corpus
+from plmx.data.corpus_index import Parts
 from plmx.data.knowledge.linker import Link
 from plmx.data.knowledge.store import Knowledge
-from plmx.data.pretraining.chunks import Chunks
+from plmx.data.pretraining.chunks import ChunkIndex
 from plmx.data.task_rows import TaskRows
 
-_AT_ONCE = 10_000_000
 _SLOT_MULTIPLE = 8
 
 
@@ -32,11 +32,21 @@ class CorpusEntities:
 
   def __init__(self, corpus: Corpus, knowledge: Knowledge) -> None:
     self.corpus = corpus
-    self._rows = knowledge.rows(corpus.entities[n] for n in range(len(corpus.entities)))
-    self.counts = np.zeros(len(knowledge.vectors.array), np.int64)  # Of each row's mentions.
-    for start in range(0, len(corpus.mention_entities), _AT_ONCE):
-      rows = self._rows[corpus.mention_entities[start : start + _AT_ONCE]]
-      self.counts += np.bincount(rows[rows >= 0], minlength=len(self.counts))
+    self._rows, size = knowledge.rows(corpus.entities), len(knowledge.vectors.array)
+
+    def build() -> Parts:
+      counts, before = np.zeros(size, np.int64), np.zeros(1, np.int64)
+      yield {"known_before": before}
+      for run in batches(len(corpus.mention_entities)):
+        rows = self._rows[corpus.mention_entities[run]]
+        np.add.at(counts, rows[rows >= 0], 1)
+        before = before[-1] + np.cumsum(rows >= 0)
+        yield {"known_before": before}
+      yield {"counts": counts}
+
+    stored = corpus.index.arrays("mentions", [self._rows, size], build)
+    self.counts = stored["counts"][:]  # Of each row's mentions.
+    self._known_before = stored["known_before"]
 
   def at(self, sources: Int[np.ndarray, "B L"]) -> Int[np.ndarray, "B L"]:
     """The entity whose mention starts at each of these tokens of the corpus, or -1."""
@@ -47,16 +57,20 @@ class CorpusEntities:
     rows = self._rows[self.corpus.mention_entities[nearest]]
     return np.where(starts[nearest] == sources, rows, -1)
 
-  @functools.cached_property
-  def _known_before(self) -> Int[np.ndarray, "bounds"]:
-    return np.concatenate([[0], np.cumsum((self._rows >= 0)[self.corpus.mention_entities])])
+  def select(self, chunks: ChunkIndex, least: int) -> ChunkIndex:
+    """Those with at least so many entities."""
 
-  def count_in(self, chunks: Chunks) -> Int[np.ndarray, "N"]:
-    first, last = (
-      self._known_before[np.searchsorted(self.corpus.mention_starts, edge)]
-      for edge in (chunks.starts, chunks.stops)
-    )
-    return last - first
+    def build() -> Parts:
+      for run in chunks.runs():
+        first, last = (
+          self._known_before[np.searchsorted(self.corpus.mention_starts, edge)]
+          for edge in (run.starts, run.stops)
+        )
+        kept = run[np.flatnonzero(last - first >= least)]
+        yield {"starts": kept.starts, "stops": kept.stops}
+
+    inputs = [*chunks.arrays, self._known_before, least]
+    return ChunkIndex.in_order(**self.corpus.index.arrays("entity_chunks", inputs, build))
 
 
 def _links(knowledge: Knowledge, text: str, given: Sequence[Link]) -> list[Link]:

@@ -13,7 +13,7 @@ from plmx.data.corpus import Corpus
 from plmx.data.knowledge.alignment import CorpusEntities, into_slots
 from plmx.data.knowledge.store import Knowledge
 from plmx.data.layout import Rows
-from plmx.data.pretraining.chunks import Chunks, Documents
+from plmx.data.pretraining.chunks import ChunkIndex, Documents
 from plmx.data.pretraining.sampler import RowSource
 from plmx.data.random import RowRandom
 from plmx.errors import Error
@@ -68,10 +68,10 @@ class EntityDenoising(Extension):
     self._trained: list[CorpusEntities] = []
     self._whole = functools.lru_cache(4)(self._sample)
 
-  def select(self, documents: Documents, chunks: Chunks) -> Chunks:
+  def select(self, documents: Documents, chunks: ChunkIndex) -> ChunkIndex:
     corpus, least = documents.corpus, self.config.data.min_entities
     entities = self._of(corpus)
-    kept = chunks[np.flatnonzero(entities.count_in(chunks) >= least)]
+    kept = entities.select(chunks, least)
     known, total = entities.counts.sum(), len(corpus.mention_starts)
     if not known and least:
       raise self._no_entities(corpus)
