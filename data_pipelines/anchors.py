@@ -5,7 +5,7 @@ The filters are TAGME's, as Hasibi et al. (2016) reproduced them.
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from plmx import files, log
 from plmx.data.corpus import hash_id
 from plmx.data.knowledge.linker import IDEOGRAPHS, Linker, Matcher, Sense, as_anchor
 from plmx.data.knowledge.store import read_names
-from plmx.data.tables.records import Dropped
 from plmx.data.text_files import Source
 from plmx.data_pipelines.documents import Document
 from plmx.data_pipelines.readers import RawInputs
@@ -24,16 +23,6 @@ _LEAST_LINK_PROBABILITY, _LEAST_PRIOR = 0.001, 0.02
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 10, 2000
 _THRESHOLDS = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 _WORD = re.compile(rf"[{IDEOGRAPHS}](?: [{IDEOGRAPHS}])?|\w+")
-
-
-def _documents(inputs: RawInputs, dropped: collections.Counter[str]) -> Iterator[Document]:
-  for block in inputs.blocks():
-    for record in block.records():
-      if isinstance(record, Dropped):
-        inputs.check([record.fault] if record.fault else [])
-        dropped[record.reason] += 1
-      else:
-        yield record
 
 
 def _is_usable(anchor: str) -> bool:
@@ -68,7 +57,7 @@ class _Counts:
     self.linking: collections.Counter[str] = collections.Counter()  # Documents, by anchor.
     self.redirects: dict[str, str] = {}
     self.held_out: dict[str, Document] = {}
-    for document in _documents(inputs, self.dropped):
+    for document in inputs.documents(self.dropped):
       if document.redirect:
         self.redirects[document.id] = document.redirect
       elif hash_id(document.id) % _HELD_OUT_EVERY == 0 and len(self.held_out) < _MOST_HELD_OUT:
@@ -104,7 +93,7 @@ def _from_links(inputs: RawInputs) -> tuple[Linker, dict[str, Any]]:
     )
   log.info(f"Counting the documents that hold each of {len(anchors):,} anchors.")
   matcher, holding = Matcher(anchors), collections.Counter[str]()
-  for document in _documents(inputs, collections.Counter()):
+  for document in inputs.documents(collections.Counter()):
     if document.id not in counts.held_out:
       holding.update({anchor for anchor, _, _ in matcher.matches(document.text)})
   # A mention that ends inside a word is a link, though the document does not hold it as words.
@@ -154,7 +143,7 @@ def link_documents(
   """Writes the documents as JSON Lines. The mentions that they have stay, and more are added."""
   dropped, totals = collections.Counter[str](), collections.Counter[str]()
   with files.new_file(Path(output)) as draft, open(draft, "w", encoding="utf-8") as file:
-    for document in _documents(RawInputs(inputs, **options), dropped):
+    for document in RawInputs(inputs, **options).documents(dropped):
       if not document.text.strip():
         dropped["redirects" if document.redirect else document.if_empty] += 1
         continue

@@ -30,6 +30,17 @@ Message = tuple[int, str, str]  # Its level, its prefix and its text.
 _recordings: list[list[Message]] = []
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+  """For reading again what has been reported once."""
+  global _muted
+  was_muted, _muted = _muted, True
+  try:
+    yield
+  finally:
+    _muted = was_muted
+
+
 def mute_progress() -> None:
   """For all but one of a job's processes, which would say the same. Errors still show."""
   global _muted

@@ -17,6 +17,7 @@ from plmx.data.tables.values import plain
 from plmx.data.text_files import DamagedFile, Source, file_and_sheet, is_pipe
 from plmx.data_pipelines import blocks, parts
 from plmx.data_pipelines.blocks import Block
+from plmx.data_pipelines.documents import Document
 from plmx.data_pipelines.readers import (
   fields,
   jats,
@@ -202,6 +203,16 @@ class RawInputs:
     heads = (source.head() for source in some)
     if plain_text.each_is_a_document(heads, len(plain)):
       self._readers |= dict.fromkeys(plain, _PLAIN_READERS["file"])
+
+  def documents(self, dropped: collections.Counter[str]) -> Iterator[Document]:
+    """Read in this process. What is left out is counted in `dropped`, by its reason."""
+    for block in self.blocks():
+      for record in block.records():
+        if isinstance(record, Dropped):
+          self.check([record.fault] if record.fault else [])
+          dropped[record.reason] += 1
+        else:
+          yield record
 
   def check(self, faults: Sequence[str]) -> None:
     """Stops at the first fault, unless they are to be skipped."""

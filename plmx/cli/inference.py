@@ -89,10 +89,12 @@ def run_predict(arguments: Namespace) -> Any:
 
 def add_evaluate_flags(parser: ArgumentParser) -> None:
   add_predict_flags(parser)
+  parser.add_argument(
+    "--report", metavar="X.html", help="also write a page with the scores and the worst mistakes"
+  )
   embeddings = parser.add_argument_group("for the tasks sts and retrieval, which score embeddings")
   embeddings.add_argument("--pooling", choices=POOLINGS, help="default: the model's, or else mean")
   embeddings.add_argument("--captions", metavar="FILE", help="COCO's captions, if --data is CxC")
-  embeddings.add_argument("--report", metavar="X.html", help="also write the scores and their plot")
   embeddings.add_argument("--rerank", metavar="MODEL", help="a cross-encoder for a search's hits")
   embeddings.add_argument(
     "--rerank_top", type=positive, default=100, metavar="K", help="how many (default: 100)"
@@ -100,7 +102,7 @@ def add_evaluate_flags(parser: ArgumentParser) -> None:
 
 
 def run_evaluate(arguments: Namespace) -> Any:
-  """Score a model on a labelled file."""
+  """Score a model on a labelled file, or a language model on any text."""
   from plmx.inference import evaluate
   from plmx.inference.model import load
 

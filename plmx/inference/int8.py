@@ -20,7 +20,7 @@ from plmx.models.heads import HeadedModel, Outputs
 from plmx.models.layers import RowKeys, Tokens
 from plmx.models.pooling import Pooling
 
-_UNCHANGING = ("examples", "documents", "bm25/")
+_UNCHANGING = ("examples", "documents", "bm25/", "per_label")
 
 
 def _inputs(tokens: Tokens) -> ModelInputs:

@@ -196,16 +196,19 @@ class Model:
     by_layer = inside[INSIDE]["encoder"]
     return [by_layer[f"layer_{n}"]["attention"][MAPS][0] for n in range(self.config.num_layers)]
 
-  def fill_mask(self, text: str, top_k: int = 5) -> list[Any]:
-    """The likeliest tokens for `[MASK]`, each with `token`, `id` and `score`, its probability.
-
-    A text with several masks gives such a list for each.
-    """
+  def check_fills_masks(self) -> None:
     if not hasattr(self.module, "mask_logits"):
       raise Error(
         f"{self.saved.source} has no head over the vocabulary, so it cannot fill masks. Use a "
         "pretrained model that has not been fine-tuned."
       )
+
+  def fill_mask(self, text: str, top_k: int = 5) -> list[Any]:
+    """The likeliest tokens for `[MASK]`, each with `token`, `id` and `score`, its probability.
+
+    A text with several masks gives such a list for each.
+    """
+    self.check_fills_masks()
     tokenizer, mask_id = self.tokenizer, self.tokenizer.special("mask")
     (text,) = _as_texts([text])
     row = tokenizer.backend.encode(text.replace("[MASK]", tokenizer.pieces([mask_id])[0]))
@@ -215,7 +218,7 @@ class Model:
     _check_length("The text", len(row.ids), self.config.max_length)
     shape = (1, bucket_length(len(row.ids), self.config.max_length))
     inputs = padded([Row(row.ids, row.type_ids)], shape, tokenizer.special("pad"))
-    logits = np.asarray(self._apply(_mask_logits, self.params, inputs, positions))
+    logits = np.asarray(self._apply(_mask_logits, self.params, inputs, positions[None]))
     guesses = [
       [
         {"token": self.decode([token]).strip(), "id": token, "score": float(scores[token])}

@@ -1,5 +1,6 @@
 """Runs a fine-tuned model, for `model.predict`, `plmx predict` and `plmx evaluate`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,8 +15,11 @@ from plmx import log, plugins
 from plmx.config.validation import check_values
 from plmx.data import tables
 from plmx.data.knowledge.alignment import with_entities
+from plmx.data.review import Review
 from plmx.data.tables.records import Options
+from plmx.data.task_files import Example
 from plmx.data.task_rows import TaskRows
+from plmx.data.text_files import is_pipe
 from plmx.errors import Error
 from plmx.files import PathLike
 from plmx.inference.batching import batch_size, bucket_length
@@ -37,7 +41,8 @@ def _kind_of(model: "Model", task: str | None) -> type[Kind]:
   # A model's files must never name code to run, so only the caller can give `module:name`.
   if name is None or (task is None and plugins.is_custom(name)) or name == "pretrain":
     raise Error(
-      f"{source} has no head for a task (its head is {head.kind}). Fine-tune it first, as in "
+      f"{source} has no head for a task (its head is {head.kind}). A language model is scored by "
+      "`plmx evaluate --task masked_lm`. For anything else, fine-tune it first, as in "
       f"python -m plmx.main --config finetune:classify --config.init_from={source}"
     )
   kind = plugins.load("The task", name, FINE_TUNING)
@@ -121,18 +126,34 @@ class Predictor:
       return []
     return list(self.predict(self.kind.examples(table, self.reading(Options(), labelled=False))))
 
+  def _golds(self, path: PathLike, options: Options) -> dict[tuple, Any]:
+    """By each example's `_key`. A pipe has none, nor has a file that `evaluate` would refuse."""
+    if is_pipe(path):
+      return {}
+    with log.silenced(), contextlib.suppress(Error):
+      examples = self.kind.read(path, self.reading(options, labelled=True))
+      return {_key(example): self.kind.gold(example) for example in examples}
+    return {}
+
   def predict_file(self, path: PathLike, options: Options) -> Iterator[Prediction]:
     examples = self.kind.read(path, self.reading(options, labelled=False))
-    return (
-      {"line": e.line, **said} for e, said in zip(examples, self.predict(examples), strict=True)
-    )
+    golds = self._golds(path, options)
+    for example, said in zip(examples, self.predict(examples), strict=True):
+      gold = {"gold": golds[_key(example)]} if _key(example) in golds else {}
+      yield {"line": example.line, **said, **gold}
 
-  def evaluate_file(self, path: PathLike, options: Options) -> dict[str, float]:
+  def evaluate_file(self, path: PathLike, options: Options) -> tuple[dict[str, float], Review]:
     if not (examples := self.kind.read(path, self.reading(options, labelled=True))):
       raise Error(f"{path} has no labelled example. Give a file that does.")
     rows = with_entities(self.kind.encode(examples), self._knowledge, str(path))
     self.kind.tokenizer.check_known(rows.pieces.ids, str(path))
-    return {"examples": len(examples), **self.kind.score(examples, rows, self._run(rows))}
+    reduced = self._run(rows)
+    scores = {"examples": len(examples), **self.kind.score(examples, rows, reduced)}
+    return scores, self.kind.review(examples, rows, reduced)
+
+
+def _key(example: Example) -> tuple:
+  return example.line, str(example.id), example.inputs
 
 
 def _forward(kind: Kind, module: HeadedModel, params: Tree, batch: Batch) -> Tree:

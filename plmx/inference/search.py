@@ -9,6 +9,7 @@ from jaxtyping import Float
 from plmx.data.embeddings import keywords, ranking
 from plmx.data.embeddings.ranking import Hits
 from plmx.data.embeddings.retrieval import Collection
+from plmx.data.review import Review
 from plmx.data.task_files.texts import Texts
 from plmx.errors import Error
 from plmx.inference.batching import blocks
@@ -73,7 +74,7 @@ def _reranked(
 
 def score_search(
   model: Model, pooling: Pooling, collection: Collection, judge: CrossEncoder | None, top: int
-) -> dict[str, float]:
+) -> tuple[dict[str, float], Review]:
   """The model's scores, after any reranking of its `top` documents, beside those of BM25."""
   judged, depth = collection.judged, ranking.DEPTH + 1  # One may be the query itself.
   query_prompt, document_prompt = pooling.search_prompts
@@ -84,9 +85,10 @@ def score_search(
   stages = {"": ranked, "bm25/": ranking.rankings(judged, by_words)}
   if judge:
     stages |= {"": _reranked(collection, ranked, judge, top), "before_reranking/": ranked}
-  scores = {"examples": len(judged), "documents": collection.size}
-  return scores | {
+  scores: dict[str, float] = {"examples": len(judged), "documents": collection.size}
+  scores |= {
     prefix + name: value
     for prefix, each in stages.items()
     for name, value in ranking.mean_scores(judged, each).items()
   }
+  return scores, ranking.review(collection.queries, judged, stages[""], collection.documents())

@@ -165,8 +165,8 @@ class MaskedLMModel(HeadedModel):
     pooled = jnp.tanh(self.pooler(class_states(states, encoded.class_positions)).total())
     return LMOutput(states, logits, pooled, self.pair_head(pooled).total().astype(jnp.float32))
 
-  def mask_logits(self, tokens: Tokens, positions: Int[Array, "P"]) -> Float[Array, "B P V"]:
-    states = self.states(tokens)[-1][:, positions]
+  def mask_logits(self, tokens: Tokens, positions: Int[Array, "B P"]) -> Float[Array, "B P V"]:
+    states = pick(self.states(tokens)[-1], positions)
     return self.mlm_head(states, self.encoder.embeddings.token_embeddings).total()
 
   def outputs(self, encoded: Encoded) -> Outputs:
@@ -213,10 +213,10 @@ class PermutationLMModel(HeadedModel):
       memory = xlnet.next_memory(memory, layer_inputs, reuse_length)
     return LMOutput(last[:, :length], logits, memory=memory)
 
-  def mask_logits(self, tokens: Tokens, positions: Int[Array, "P"]) -> Float[Array, "1 P V"]:
-    """For one row. Each position is predicted from the tokens at all the others."""
-    ranks = jnp.zeros_like(tokens.ids).at[:, positions].set(1)
-    return self.predict(tokens, xlnet.Order(ranks, positions[None], jnp.zeros(1, bool))).word_logits
+  def mask_logits(self, tokens: Tokens, positions: Int[Array, "B P"]) -> Float[Array, "B P V"]:
+    """Each of the positions is predicted from the tokens that are at none of them."""
+    ranks = jnp.zeros_like(tokens.ids).at[jnp.arange(len(positions))[:, None], positions].set(1)
+    return self.predict(tokens, xlnet.Order(ranks, positions, jnp.zeros(1, bool))).word_logits
 
   def outputs(self, encoded: Encoded) -> Outputs:
     """From the content stream, as in transformers when it is given no targets."""

@@ -90,7 +90,9 @@ def test_it_learns_a_grid_and_exports_its_vectors(tmp_path, capsys):
   config = config_of(tmp_path, steps=400, optimizer__learning_rate=0.1, model__vector_dropout=0.0)
   result, run = plmx.run(config, tmp_path / "run"), tmp_path / "run"
   assert result["test/mrr"] > 0.9 and result["test/examples"] == len(GRID[1::10])
-  _, (scores,), _ = support.command(capsys, "evaluate", run, "--data", tmp_path / "test.txt")
+  flags = "--data", tmp_path / "test.txt", "--report", tmp_path / "x.html"
+  _, (scores,), _ = support.command(capsys, "evaluate", run, *flags)
+  assert (scores["hits_at_1"] < 1) == ("Its two ends have" in (tmp_path / "x.html").read_text())
   assert scores == pytest.approx({name: result[f"test/{name}"] for name in scores})
   unknown = write(tmp_path / "other.txt", [GRID[0], ("at 0 0", "left", "at 1 0")])
   assert "line 2: the graph of" in support.command(capsys, "evaluate", run, "--data", unknown)[2]

@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from plmx.data.embeddings.benchmark import Vectors, unit
+from plmx.data.review import MOST_SHOWN, Line, Mistake, Review
 
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 DEPTH = 1000  # As in TREC, a document that is ranked lower counts as missed.
 _RECALLED, _TOP = (1, 10, 100), 10
 _SCORES_AT_ONCE = 2**22
+_SHOWN_HITS = 3
 
 
 class Hits(NamedTuple):
@@ -98,3 +100,35 @@ def rankings(judged: Sequence[Judged], hits: Iterable[Hits]) -> list[list[int]]:
 def mean_scores(judged: Sequence[Judged], ranked: Iterable[Sequence[int]]) -> dict[str, float]:
   rows = [query.scores(ranking) for query, ranking in zip(judged, ranked, strict=True)]
   return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+
+
+def review(
+  queries: Sequence[str],
+  judged: Sequence[Judged],
+  ranked: Sequence[Sequence[int]],
+  documents: Iterable[str],
+) -> Review:
+  """The queries that fail, each with its first hits and the relevant documents below them."""
+  ndcgs = [q.scores(hits)["ndcg_at_10"] for q, hits in zip(judged, ranked, strict=True)]
+  failed = [n for n in np.argsort(ndcgs, kind="stable") if ndcgs[n] < 1 and judged[n].gains]
+  names = {n: _named_documents(judged[n], ranked[n]) for n in failed[:MOST_SHOWN]}
+  wanted = {number for named in names.values() for number in named}
+  texts = {number: text for number, text in enumerate(documents) if number in wanted}
+  mistakes = []
+  for n, named in names.items():
+    lines = [Line(name, texts.get(k, "(It is not in the corpus.)")) for k, name in named.items()]
+    place = f"nDCG@10 of {ndcgs[n]:.2f}"
+    mistakes.append(Mistake(-ndcgs[n], place, [Line("Query", queries[n]), *lines]))
+  return Review(mistakes, "queries with the lowest nDCG@10")
+
+
+def _named_documents(judged: Judged, ranking: Sequence[int]) -> dict[int, str]:
+  """The few to show, by number, with their ranks and whether they are relevant."""
+  ranks = {number: rank for rank, number in enumerate(ranking, start=1)}
+  first = ranking[:_SHOWN_HITS]
+  missed = sorted(judged.gains.keys() - first, key=lambda number: ranks.get(number, np.inf))
+  return {
+    number: f"{'Relevant' if number in judged.gains else 'Wrong'}, "
+    + (f"rank {ranks[number]}" if number in ranks else "not found")
+    for number in (*first, *missed[:_SHOWN_HITS])
+  }

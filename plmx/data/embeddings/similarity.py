@@ -13,6 +13,7 @@ from plmx import files
 from plmx.charts import Plot
 from plmx.data import tables
 from plmx.data.embeddings.benchmark import Benchmark, Vectors, unit
+from plmx.data.review import Line, Mistake, Review, text_lines, worst_of
 from plmx.data.tables.binary import is_dataset
 from plmx.data.tables.records import Options
 from plmx.data.tables.values import as_number, shown
@@ -54,6 +55,7 @@ class Similarity(Benchmark):
 
   def __init__(self, sets: Mapping[str, Sequence[Pair]], plotted: str) -> None:
     numbers: dict[str, int] = {}
+    self._pairs = sets[plotted]
     self._plotted, self._sides, self._gold = plotted, {}, {}
     for name, pairs in sets.items():
       sides = [[" ".join(text.split()) for text in pair[:2]] for pair in pairs]
@@ -92,6 +94,19 @@ class Similarity(Benchmark):
       points = zip((bins[1:] + bins[:-1]) / 2, density, strict=True)
       curves[f"{edges[band]:.3g} to {edges[band + 1]:.3g}"] = list(points)
     return [Plot("Density by gold score", "cosine", curves)]
+
+  def review(self, vectors: Vectors) -> Review:
+    import scipy.stats
+
+    cosines = self._cosines(self._plotted, vectors)
+    gold_ranks, ranks = map(scipy.stats.rankdata, (self._gold[self._plotted], cosines))
+
+    def mistake(pair: Pair, cosine: float, moved: float) -> Mistake:
+      scores = [Line("Gold", f"{pair.gold:g}"), Line("Cosine", f"{cosine:.3f}")]
+      return Mistake(moved, pair.place, text_lines(pair[:2]) + scores)
+
+    mistakes = map(mistake, self._pairs, cosines, abs(gold_ranks - ranks))
+    return Review(worst_of(mistakes), "pairs whose rank by cosine is farthest from their gold rank")
 
 
 class Captions(Similarity):

@@ -1,5 +1,6 @@
 """Multiple choice: one score for each option, and a softmax across them."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 from plmx.config.defaults import Config
 from plmx.data.layout import Spans
 from plmx.data.packing import PLACES
+from plmx.data.review import Label, Line, Mistake, Review, worst_of
 from plmx.data.task_files import choices
 from plmx.data.task_files.choices import Choices
 from plmx.data.task_rows import TaskRows, tokenize, truncated_lengths
@@ -22,7 +24,7 @@ from plmx.models.heads import Head, HeadedModel, Outputs
 from plmx.models.layers import RowKeys
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.finetuning import sample
-from plmx.tasks.finetuning.classify import most_likely
+from plmx.tasks.finetuning.classify import LEAST_LIKELY, most_likely, verdict
 from plmx.tasks.finetuning.kind import Kind, Prediction
 from plmx.tasks.text import ENTITY_INPUTS, TOKEN_INPUTS
 
@@ -88,6 +90,20 @@ class Choice(Kind):
 
   def score(self, examples: Sequence[Choices], rows: TaskRows, reduced: Any) -> dict[str, float]:
     return {"accuracy": float(np.mean(reduced.argmax(1) == rows.by_row["targets"]))}
+
+  def gold(self, example: Choices) -> str:
+    return example.names[example.label]
+
+  def review(self, examples: Sequence[Choices], rows: TaskRows, reduced: Any) -> Review:
+    confusions, mistakes = collections.Counter[tuple[Label, Label]](), []
+    for example, said in zip(examples, self.predict(examples, rows, reduced), strict=True):
+      gold = self.gold(example)
+      confusions[gold, said["label"]] += 1
+      if gold != said["label"]:
+        asked = Line("Passage", example.passage), Line("Question", example.question)
+        lines = [*(line for line in asked if line.text), *map(Line, example.names, example.options)]
+        mistakes.append(Mistake(-said["scores"][gold], example.place, lines + verdict(gold, said)))
+    return Review(worst_of(mistakes), LEAST_LIKELY, confusions)
 
   def target(self, row: Batch) -> dict[str, Any]:
     return {"option": int(row["targets"])}

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx import log
 from plmx.config.defaults import Config
+from plmx.data.review import Label, Line, Mistake, Review, worst_of
 from plmx.data.tables.records import listed, warn_of
 from plmx.data.tables.values import as_number
 from plmx.data.task_files import texts
@@ -30,6 +31,7 @@ _NEGATIVE = re.compile(r"(label_)?0|-1|false|neg(ative)?|no|no[nt]?[-_ ].*", re.
 _POSITIVE = re.compile(r"true|pos(itive)?|yes", re.IGNORECASE)
 _NO_RELATION = re.compile(r"0|(.*-)?false|no_relation", re.IGNORECASE)
 _MANY_CLASSES = 20
+LEAST_LIKELY = "whose gold answer the model found least likely"
 
 
 def usual_null(labels: Sequence[str]) -> int | None:
@@ -111,6 +113,20 @@ class Classify(SequenceKind):
       rows.by_row["targets"], reduced.argmax(1), len(self.head.labels), self.null
     )
 
+  def gold(self, example: Texts) -> str:
+    return self.head.labels[self.label_ids.of(example.label, example.place)]
+
+  def review(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> Review:
+    said = self.predict(examples, rows, reduced)
+    golds, found = list(map(self.gold, examples)), [each["label"] for each in said]
+    mistakes = (
+      Mistake(-each["scores"][gold], example.place, [*self.shown(example), *verdict(gold, each)])
+      for example, gold, each in zip(examples, golds, said, strict=True)
+      if gold != each["label"]
+    )
+    confusions = collections.Counter(zip(golds, found, strict=True))
+    return Review(worst_of(mistakes), LEAST_LIKELY, confusions)
+
   def target(self, row: Batch) -> dict[str, Any]:
     return {"label": self.head.labels[row["targets"]]}
 
@@ -119,6 +135,12 @@ def most_likely(names: Sequence[str], logits: Float[np.ndarray, "C"]) -> Predict
   scores = dict(zip(names, scipy.special.softmax(logits.astype(float)).tolist(), strict=True))
   label = names[int(logits.argmax())]
   return {"label": label, "score": scores[label], "scores": scores}
+
+
+def verdict(gold: str, said: Prediction) -> list[Line]:
+  """For a report: the gold class and the model's, each with the probability that it got."""
+  classes = {"Gold": gold, "Model": said["label"]}
+  return [Line(who, f"{name} ({said['scores'][name]:.1%})") for who, name in classes.items()]
 
 
 class Multilabel(SequenceKind):
@@ -164,6 +186,23 @@ class Multilabel(SequenceKind):
 
   def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
     return label_set_metrics(rows.by_row["targets"], self.is_on(reduced))
+
+  def gold(self, example: Texts) -> list[str]:
+    return self._names(self.targets([example])[0])
+
+  def review(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> Review:
+    confusions, mistakes = collections.Counter[tuple[Label, Label]](), []
+    answers = zip(examples, rows.by_row["targets"], self.is_on(reduced), reduced, strict=True)
+    for example, gold, found, logits in answers:
+      confusions.update((name, name) for name in self._names(gold & found))
+      confusions.update((name, None) for name in self._names(gold & ~found))
+      confusions.update((None, name) for name in self._names(found & ~gold))
+      if (gold != found).any():
+        sets = {"Gold": gold, "Model": found}
+        lines = [Line(who, ", ".join(self._names(on)) or "(none)") for who, on in sets.items()]
+        severity = float(np.abs(logits[gold != found]).sum())
+        mistakes.append(Mistake(severity, example.place, [*self.shown(example), *lines]))
+    return Review(worst_of(mistakes), "whose wrong labels the model was surest of", confusions)
 
   def target(self, row: Batch) -> dict[str, Any]:
     return {"labels": self._names(row["targets"])}

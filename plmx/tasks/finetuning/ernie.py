@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from plmx.config.defaults import Config
 from plmx.data.layout import Spans
+from plmx.data.review import Line, Mark
 from plmx.data.tables.records import Options
 from plmx.data.task_files import mentions
 from plmx.data.task_files.mentions import Marked, Span
@@ -63,6 +64,11 @@ class MarkedKind(SequenceKind):
   def new_head(cls, config: Config, examples: Sequence[Any], tokenizer: Tokenizer) -> Head:
     options = {"summary_dropout": config.model.summary_dropout}
     return Head("sequence", cls.labels(config, examples), cls.name, options)
+
+  def shown(self, example: Marked) -> list[Line]:
+    names = [""] if len(example.spans) == 1 else ["head", "tail"]
+    marks = [Mark(*span, name) for span, name in zip(example.spans, names, strict=True)]
+    return [Line("Text", example.text, marks)]
 
   def _marker_ids(self) -> list[int]:
     pieces = self.markers[self.options["markers"]]

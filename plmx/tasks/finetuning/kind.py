@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from plmx import log
 from plmx.config.defaults import Config
 from plmx.data.layout import Layout
+from plmx.data.review import Line, Review, text_lines
 from plmx.data.tables.records import Options, Table, listed
 from plmx.data.task_files import releases, texts
 from plmx.data.task_files.labels import LabelIds, collect, label_name
@@ -150,6 +151,14 @@ class Kind(abc.ABC):
     """The metrics, as fractions."""
 
   @abc.abstractmethod
+  def review(self, examples: Sequence[Any], rows: TaskRows, reduced: Tree) -> Review:
+    """The worst mistakes and, if the task has labels, which were taken for which."""
+
+  @abc.abstractmethod
+  def gold(self, example: Any) -> Any:
+    """A labelled example's right answer, in the form that its prediction has."""
+
+  @abc.abstractmethod
   def target(self, row: Batch) -> dict[str, Any]:
     """What one row is trained to give, for `plmx inspect`."""
 
@@ -204,6 +213,10 @@ class SequenceKind(Kind):
   @abc.abstractmethod
   def targets(self, examples: Sequence[Texts]) -> np.ndarray:
     """Of labelled examples."""
+
+  def shown(self, example: Any) -> list[Line]:
+    """An example's input, for a report."""
+    return text_lines(example.texts)
 
   def encode(self, examples: Sequence[Texts]) -> TaskRows:
     count = len(examples[0].texts)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from plmx import log
 from plmx.config.defaults import Config
+from plmx.data.review import Line, Mistake, Review, worst_of
 from plmx.data.task_files import texts
 from plmx.data.task_files.texts import Texts
 from plmx.data.task_rows import TaskRows
@@ -64,6 +65,17 @@ class Regress(SequenceKind):
 
   def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
     return score_metrics(np.array([e.label for e in examples]), reduced[:, 0].astype(float))
+
+  def gold(self, example: Texts) -> float:
+    return example.label
+
+  def review(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> Review:
+    def mistake(example: Texts, found: float) -> Mistake:
+      scores = [Line("Gold", f"{example.label:g}"), Line("Model", f"{found:.4g}")]
+      return Mistake(abs(found - example.label), example.place, self.shown(example) + scores)
+
+    mistakes = map(mistake, examples, reduced[:, 0].tolist())
+    return Review(worst_of(mistakes), "whose score is farthest from the gold one")
 
   def target(self, row: Batch) -> dict[str, Any]:
     return {"score": float(f"{row['targets']:.7g}")}

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 
 from plmx.config.defaults import Config
 from plmx.data.embeddings import ranking, views
+from plmx.data.embeddings.ranking import Judged
+from plmx.data.review import Review
 from plmx.data.tables.records import Options, Table
 from plmx.data.task_files import texts
 from plmx.data.task_files.texts import Texts
@@ -77,18 +79,29 @@ class Rerank(SequenceKind):
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [{"score": score} for score in reduced[:, 0].tolist()]
 
-  def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
+  def _ranked(
+    self, examples: Sequence[Texts], reduced: Any
+  ) -> tuple[list[Judged], list[list[int]]]:
     """Each query ranks its own passages."""
     by_query = collections.defaultdict(list)
     for number, example in enumerate(examples):
       by_query[example.texts[0]].append(number)
     groups = list(by_query.values())
-    judged = [
-      ranking.Judged({n: examples[n].label for n in g if examples[n].label}) for g in groups
-    ]
+    judged = [Judged({n: examples[n].label for n in g if examples[n].label}) for g in groups]
     hits = (ranking.Hits(np.array(group), reduced[group, 0]) for group in groups)
-    scores = ranking.mean_scores(judged, ranking.rankings(judged, hits))
+    return judged, ranking.rankings(judged, hits)
+
+  def score(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> dict[str, float]:
+    scores = ranking.mean_scores(*self._ranked(examples, reduced))
     return {name: scores[name] for name in self.metrics}
+
+  def gold(self, example: Texts) -> float:
+    return example.label
+
+  def review(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> Review:
+    judged, ranked = self._ranked(examples, reduced)
+    queries = [examples[numbers[0]].texts[0] for numbers in ranked]
+    return ranking.review(queries, judged, ranked, (example.texts[1] for example in examples))
 
   def target(self, row: Batch) -> dict[str, Any]:
     return {"score": float(row["targets"])}

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from plmx import log
 from plmx.config.defaults import Config
 from plmx.data.layout import Spans
+from plmx.data.review import Line, Mark, Mistake, Review, worst_of
 from plmx.data.tables.records import warn_of
 from plmx.data.task_files import questions
 from plmx.data.task_files.questions import Question, add_distractors
@@ -28,6 +29,7 @@ from plmx.tasks.text import tokens_of
 _NOWHERE = -2  # No token's source; special tokens have -1.
 _HEADS = {"independent": "span", "conditional": "conditional_span"}
 _USUAL_LIMIT, _DENSE_LIMIT = 30, 64  # On an answer's tokens.
+_NO_ANSWER = {"answer": "", "start": None, "end": None, "score": 0.0}
 
 
 def _class_token_is_last(tokenizer: Tokenizer) -> bool:
@@ -56,6 +58,21 @@ def _gold_positions(batch: Batch) -> Int[Array, "B 2"]:
   """A window that lacks the whole answer points at the class token."""
   is_gold = batch["sources"][:, None] == batch["targets"][..., None]
   return jnp.where(is_gold.any(-1), is_gold.argmax(-1), batch["class_positions"][:, None])
+
+
+def _compared(example: Question, gold: Sequence[str], said: Prediction) -> list[Line]:
+  marks = []
+  if example.span:
+    start, end = map(example.in_given_context, example.span)
+    marks.append(Mark(start, end, "gold"))
+  if said["answer"]:
+    marks.append(Mark(said["start"], said["end"], "model", is_wrong=True))
+  return [
+    Line("Question", example.question),
+    Line("Gold", " | ".join(gold) or "(no answer)"),
+    Line("Model", said["answer"] or "(no answer)"),
+    Line("Passage", example.given_context or example.context, marks),
+  ]
 
 
 class Span(Kind):
@@ -220,7 +237,7 @@ class Span(Kind):
     for example, start, stop in zip(examples, bounds, bounds[1:], strict=False):
       row = start + reduced["span_score"][start:stop].argmax()
       if reduced["span_score"][row] == -np.inf:
-        best.append({"answer": "", "start": None, "end": None, "score": 0.0, "null_margin": 0.0})
+        best.append(_NO_ANSWER | {"null_margin": 0.0})
         continue
       begin = int(rows.pieces.offsets[reduced["first"][row], 0])
       text = example.context[begin : rows.pieces.offsets[reduced["last"][row], 1]]
@@ -238,16 +255,18 @@ class Span(Kind):
     threshold, best = self.options["null_threshold"], self._best(examples, rows, reduced)
     if threshold is None:
       return [{key: value for key, value in one.items() if key != "null_margin"} for one in best]
-    nothing = {"answer": "", "start": None, "end": None, "score": 0.0}
-    return [one | nothing if one["null_margin"] > threshold else one for one in best]
+    return [one | _NO_ANSWER if one["null_margin"] > threshold else one for one in best]
+
+  def _rules(self, gold: Sequence[Sequence[str]]) -> answer_metrics.Rules:
+    name = self.options["answer_rules"]
+    return answer_metrics.RULES[answer_metrics.rules_for(gold) if name == "auto" else name]
 
   def score(self, examples: Sequence[Question], rows: TaskRows, reduced: Tree) -> dict[str, float]:
     gold, best = (
       [example.answers or () for example in examples],
       self._best(examples, rows, reduced),
     )
-    name, threshold = self.options["answer_rules"], self.options["null_threshold"]
-    rules = answer_metrics.RULES[answer_metrics.rules_for(gold) if name == "auto" else name]
+    rules, threshold = self._rules(gold), self.options["null_threshold"]
     scores = answer_metrics.question_scores([one["answer"] for one in best], gold, rules)
     more = {}
     if threshold is not None or not all(gold):
@@ -257,6 +276,23 @@ class Span(Kind):
       more = {"best_f1": f1, "best_null_threshold": tuned}
       scores = np.where(margins[:, None] > (threshold or 0.0), silent, scores)
     return dict(zip(("exact_match", "f1"), scores.mean(0).tolist(), strict=True)) | more
+
+  def gold(self, example: Question) -> list[str]:
+    return list(dict.fromkeys(example.answers or ()))
+
+  def review(self, examples: Sequence[Question], rows: TaskRows, reduced: Tree) -> Review:
+    golds, best = list(map(self.gold, examples)), self._best(examples, rows, reduced)
+    threshold = self.options["null_threshold"]
+    if threshold is not None or not all(golds):
+      best = [one | _NO_ANSWER if one["null_margin"] > (threshold or 0) else one for one in best]
+    answers = [one["answer"] for one in best]
+    f1s = answer_metrics.question_scores(answers, golds, self._rules(golds))[:, 1]
+    mistakes = (
+      Mistake((1 - f1) * (1 + one["score"]), example.place, _compared(example, gold, one))
+      for example, gold, one, f1 in zip(examples, golds, best, f1s, strict=True)
+      if f1 < 1
+    )
+    return Review(worst_of(mistakes), "with the lowest F1, and of which the model was surest")
 
   def target(self, row: Batch) -> dict[str, Any]:
     first, last = row["targets"]

@@ -1,5 +1,6 @@
 """A tag for each word, from its first piece. A long text is read in windows, so no word is lost."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from plmx.config.defaults import Config
 from plmx.data.layout import Spans
+from plmx.data.review import Label, Line, Mark, Mistake, Review, worst_of
 from plmx.data.tables.values import as_count, as_number
 from plmx.data.task_files import sentences, units
 from plmx.data.task_files.sentences import Sentence
@@ -176,6 +178,37 @@ class Tag(Kind):
   def score(self, examples: Sequence[Sentence], rows: TaskRows, reduced: Tree) -> dict[str, float]:
     found = [self._as_spans(tags) for tags, _ in self._tagged(examples, reduced)]
     return tag_metrics([self._as_spans(self._gold(example)) for example in examples], found)
+
+  def _marks(self, example: Sentence, tags: list[str]) -> list[Mark]:
+    """The entities, in the characters of the text as it was given."""
+    _, words = example.given or (example.text, example.words)
+    found = entities(self._as_spans(tags))
+    return [Mark(words[first][0], words[stop - 1][1], kind) for kind, first, stop in found]
+
+  def gold(self, example: Sentence) -> list[dict[str, Any]]:
+    text, _ = example.given or (example.text, example.words)
+    return [
+      {"text": text[start:end], "type": kind, "start": start, "end": end}
+      for start, end, kind, _ in self._marks(example, self._gold(example))
+    ]
+
+  def review(self, examples: Sequence[Sentence], rows: TaskRows, reduced: Tree) -> Review:
+    """One type is taken for another only if both entities have the same words."""
+    confusions, mistakes = collections.Counter[tuple[Label, Label]](), []
+    for example, (tags, _) in zip(examples, self._tagged(examples, reduced), strict=True):
+      gold, found = self._marks(example, self._gold(example)), self._marks(example, tags)
+      ours, theirs = ({mark[:2]: mark.label for mark in marks} for marks in (gold, found))
+      confusions.update((ours.get(span), theirs.get(span)) for span in ours | theirs)
+      if wrong := set(gold) ^ set(found):
+        text, _ = example.given or (example.text, example.words)
+        lines = [
+          Line(who, text, [mark._replace(is_wrong=mark in wrong) for mark in marks])
+          for who, marks in {"Gold": gold, "Model": found}.items()
+        ]
+        mistakes.append(Mistake(len(wrong), example.place, lines))
+    return Review(
+      worst_of(mistakes), "with most missed or wrong entities, which are red", confusions
+    )
 
   def target(self, row: Batch) -> dict[str, Any]:
     is_scored = _is_scored(jax.tree.map(lambda x: x[None], row))[0] & (row["targets"] >= 0)

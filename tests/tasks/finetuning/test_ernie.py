@@ -105,6 +105,7 @@ def test_every_other_kind_gets_entities_from_the_linker(kind, tmp_path, capsys):
     _, (scores,), log = support.command(
       capsys, "evaluate", tmp_path / "run", "--data", config.data.eval_path
     )
+    scores.pop("per_label", None)
     assert "100% of the rows" in log and scores == {name: result[f"eval/{name}"] for name in scores}
 
 

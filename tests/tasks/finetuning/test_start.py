@@ -85,6 +85,7 @@ def test_step_zero_scores_as_evaluate_does(kind, labels, targets, changes, tmp_p
     records = [{"text": text, "label": rng.choice(targets).item()} for text in texts]
     support.write_jsonl(tmp_path / f"{name}.jsonl", records)
   _, (want,), _ = support.command(capsys, "evaluate", start, "--data", config.data.eval_path)
+  want.pop("per_label", None)
   got = step_zero(config)
   assert {name: got[f"eval/{name}"] for name in want} == pytest.approx(want, abs=1e-5)
 

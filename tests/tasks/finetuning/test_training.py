@@ -41,6 +41,7 @@ def test_each_kind_learns_scores_predicts_and_exports_on_each_encoder(
   _, (scores,), _ = support.command(
     capsys, "evaluate", tmp_path / "hf", "--data", config.data.eval_path
   )
+  scores.pop("per_label", None)
   scores.pop("spearman", None)  # Rounding makes and breaks ties in a model that fits so well.
   assert scores == pytest.approx({name: result[f"eval/{name}"] for name in scores}, abs=1e-4)
 
