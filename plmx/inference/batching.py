@@ -94,7 +94,8 @@ def run_batches(
   line = bar.add_task("", total=total)
   with contextlib.nullcontext() if bar.disable or total < _MANY_ROWS else bar:
     # The next batch starts before this one is waited for, so the devices are never idle.
-    for (numbers, outputs), _ in itertools.pairwise(itertools.chain(started, [((), None)])):
+    end = np.zeros(0, int), None
+    for (numbers, outputs), _ in itertools.pairwise(itertools.chain(started, [end])):
       yield numbers, jax.device_get(outputs)
       bar.advance(line, int(np.sum(numbers >= 0)))
 

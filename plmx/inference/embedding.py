@@ -36,7 +36,7 @@ def vectors(
     states: Any = module.apply({"params": params}, batch.tokens, method="states")
 
     def of_segment(segment: Array, class_positions: Array) -> Float[Array, "B D"]:
-      is_own = (batch.tokens.segment_ids == segment).astype(jnp.int32)
+      is_own = jnp.asarray(batch.tokens.segment_ids == segment, jnp.int32)
       return pool(pooling, states, is_own, class_positions, params)
 
     segments = jnp.arange(batch.class_positions.shape[1]) + 1

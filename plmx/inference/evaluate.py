@@ -181,7 +181,7 @@ def _score_transe(request: Request) -> Outcome:
     place = f"Its two ends have the ranks {ranks[n, 0]:,g} and {ranks[n, 1]:,g}."
     return Mistake(ranks[n].max(), place, list(map(Line, ("Head", "Relation", "Tail"), names)))
 
-  worst = worst_of(map(mistake, np.flatnonzero(ranks.max(1) > 1)))
+  worst = worst_of(map(mistake, np.flatnonzero(ranks.max(1) > 1).tolist()))
   return Outcome(ranking.metrics(ranks), Review(worst, "triples with the worst rank"))
 
 

@@ -37,7 +37,7 @@ _ITEMS = {"sentences": "sentences", "titles": "documents", "links": "links"}  # 
 class Parts(NamedTuple):
   """A corpus that is read a random part at a time, so that a start need not read it all."""
 
-  count: int  # In an epoch.
+  in_an_epoch: int
   views: Callable[[int], list[Pieces]]  # Of a part, by its number over all epochs.
 
 

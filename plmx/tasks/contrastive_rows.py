@@ -56,7 +56,7 @@ class TrainingRows:
     self._later = functools.lru_cache(2)(self._read_part)
     self.count, self.largest_step = len(self.lengths), self._first.epochs.longest_step
     if data.parts:
-      self.count = data.parts.count * self._first.epochs.steps * config.batch_size
+      self.count = data.parts.in_an_epoch * self._first.epochs.steps * config.batch_size
 
   def _cut(self, views: Sequence[Pieces], lengths: Sequence[int]) -> list[TaskRows]:
     return [

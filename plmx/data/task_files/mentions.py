@@ -10,9 +10,9 @@ from plmx.data.knowledge.linker import Link
 from plmx.data.tables import columns
 from plmx.data.tables.records import Options, Record, Table
 from plmx.data.tables.values import as_list, as_number, composed, shown
+from plmx.data.tagging import Span
 from plmx.data.task_files import Example, conll, sentences
 from plmx.data.task_files.labels import HIDDEN, label_name, only_labelled
-from plmx.data.task_files.units import Span
 from plmx.data.text_files import Source
 from plmx.errors import Error
 from plmx.files import PathLike

@@ -10,6 +10,7 @@ from plmx.data import tables
 from plmx.data.tables import columns, delimited
 from plmx.data.tables.records import Options, Record, Table
 from plmx.data.tables.values import as_list, is_missing, separator_of, tidy
+from plmx.data.tagging import Span
 from plmx.data.task_files import Example, aside, conll, units
 from plmx.data.text_files import Source
 from plmx.errors import Error
@@ -19,12 +20,12 @@ from plmx.files import PathLike
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sentence(Example):
   text: str  # Its words with a space between them, as the model reads them.
-  words: tuple[units.Span, ...]
+  words: tuple[Span, ...]
   tags: tuple[str, ...] | None = None
   lines: Sequence[int] = aside(())
   is_raw: bool = False  # Whether plmx found the words, not the file.
   # If so, the text as it was given, and where they are in that.
-  given: tuple[str, Sequence[units.Span]] | None = aside(None)
+  given: tuple[str, Sequence[Span]] | None = aside(None)
 
   @property
   def inputs(self) -> tuple[str, ...]:

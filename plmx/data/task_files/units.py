@@ -1,16 +1,15 @@
 """What a tagger's words are. Raw text must be cut as its training data was."""
 
 import collections
-import functools
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+from plmx.data import tagging
 from plmx.data.scripts import HAN
+from plmx.data.tagging import Span
 from plmx.errors import Error
 
-Span = tuple[int, int]  # Characters; the end is exclusive.
 # Kana, Thai, Lao, Burmese and Khmer, whose words only a dictionary can find.
 _UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
 _KOREAN_PARTICLES = ("은", "는", "을", "를")
@@ -33,41 +32,10 @@ def find(words: Iterable[str]) -> str:
   return "spaces" if share(_ENDS_IN_A_MARK.fullmatch) > share({*".,!?"}.__contains__) else "words"
 
 
-@functools.cache
-def _word_splitter(isolates_ideographs: bool) -> Any:
-  import tokenizers
-
-  splitters = tokenizers.pre_tokenizers
-  if not isolates_ideographs:
-    return splitters.BertPreTokenizer()
-  ideographs = splitters.Split(tokenizers.Regex(HAN.pattern), "isolated")
-  return splitters.Sequence([splitters.BertPreTokenizer(), ideographs])
-
-
-def _characters(text: str) -> list[Span]:
-  """An accent or a Korean letter that is stored apart stays with what it composes."""
-  spans: list[Span] = []
-  for n in range(len(text)):
-    if spans and len(unicodedata.normalize("NFC", text[spans[-1][0] : n + 1])) == 1:
-      spans[-1] = spans[-1][0], n + 1
-    else:
-      spans.append((n, n + 1))
-  return spans
-
-
 def cut(text: str, units: str | None, place: str) -> list[Span]:
   if units == "given":
     raise Error(
       f"{place} is raw text, but the model was trained on words or morphemes that plmx cannot find "
       "in it. Give them as a list called tokens, or with spaces between them and --units spaces."
     )
-  if units == "spaces":
-    return [found.span() for found in re.finditer(r"[^\s\x02]+", text)]
-  if units in ("characters", "characters_and_spaces"):
-    return [s for s in _characters(text) if units != "characters" or not text[s[0]].isspace()]
-  spans = [span for _, span in _word_splitter(units != "chinese_words").pre_tokenize_str(text)]
-  if units != "chinese_words":
-    return spans
-  import rjieba
-
-  return [(at + a, at + b) for at, end in spans for _, a, b in rjieba.tokenize(text[at:end])]
+  return tagging.cut(text, units)

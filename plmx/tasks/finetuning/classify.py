@@ -124,7 +124,7 @@ class Classify(SequenceKind):
       for example, gold, each in zip(examples, golds, said, strict=True)
       if gold != each["label"]
     )
-    confusions = collections.Counter(zip(golds, found, strict=True))
+    confusions = collections.Counter[tuple[Label, Label]](zip(golds, found, strict=True))
     return Review(worst_of(mistakes), LEAST_LIKELY, confusions)
 
   def target(self, row: Batch) -> dict[str, Any]:

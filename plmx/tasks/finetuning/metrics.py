@@ -6,13 +6,13 @@ Entities follow from tags in the BIO, BIOES, BILOU, BMES and IO schemes, by conl
 import collections
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from plmx.data.embeddings.similarity import spearman
+from plmx.data.tagging import entities
 
 
 def _ratio(part: ArrayLike, whole: ArrayLike) -> float:
@@ -92,46 +92,6 @@ def loose_macro(gold: Bool[np.ndarray, "N C"], found: Bool[np.ndarray, "N C"]) -
   scores = {"f1": _ratio(2 * precision * recall, precision + recall)}
   scores |= {"precision": precision, "recall": recall}
   return {f"loose_macro_{name}": value for name, value in scores.items()}
-
-
-OUTSIDE = "O"
-_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
-_UNNAMED = "entity"  # The type of a bare B or I.
-
-
-class Entity(NamedTuple):
-  type: str
-  start: int  # Words.
-  stop: int
-
-
-def parse(tag: str) -> tuple[str, str]:
-  """The tag's role (B, I, E, S or O) and its type. A type alone continues an entity."""
-  if tag in (OUTSIDE, "-"):  # Naver's Korean set has the dash.
-    return OUTSIDE, ""
-  if tag[:1] in _ROLES and tag[1:2] in ("", "-", "_"):
-    return _ROLES[tag[0]], tag[2:] or _UNNAMED
-  if tag[-2:-1] in ("-", "_") and tag[-1] in "BIES":  # The role last, as in PER-B.
-    return tag[-1], tag[:-2]
-  return "I", tag
-
-
-def mark_no_spans(labels: Sequence[str]) -> bool:
-  """Whether these tags class every word by itself, as parts of speech do."""
-  return OUTSIDE not in labels and 2 * sum(parse(tag)[1] == tag for tag in labels) > len(labels)
-
-
-def entities(tags: Sequence[str]) -> list[Entity]:
-  """A tag that continues nothing opens an entity."""
-  found: list[Entity] = []
-  is_open = False
-  for n, (role, kind) in enumerate(map(parse, tags)):
-    if is_open and role in "IE" and kind == found[-1].type:
-      found[-1] = found[-1]._replace(stop=n + 1)
-    elif role != OUTSIDE:
-      found.append(Entity(kind, n, n + 1))
-    is_open = role in "BI"
-  return found
 
 
 def _counts(gold: set[tuple], found: set[tuple]) -> list[list[int]]:

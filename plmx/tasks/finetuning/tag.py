@@ -15,6 +15,7 @@ from plmx.config.defaults import Config
 from plmx.data.layout import Spans
 from plmx.data.review import Label, Line, Mark, Mistake, Review, worst_of
 from plmx.data.tables.values import as_count, as_number
+from plmx.data.tagging import OUTSIDE, entities, mark_no_spans, parse, spelt_out
 from plmx.data.task_files import sentences, units
 from plmx.data.task_files.sentences import Sentence
 from plmx.data.task_rows import Pieces, TaskRows, tokenize, windows
@@ -25,7 +26,7 @@ from plmx.tasks import teacher
 from plmx.tasks.base import Batch, Tree
 from plmx.tasks.finetuning import sample
 from plmx.tasks.finetuning.kind import Kind, Prediction, choose_labels
-from plmx.tasks.finetuning.metrics import OUTSIDE, entities, mark_no_spans, parse, tag_metrics
+from plmx.tasks.finetuning.metrics import tag_metrics
 
 
 def _pieces_by_word(
@@ -164,13 +165,8 @@ class Tag(Kind):
   ) -> list[Prediction]:
     predictions: list[Prediction] = []
     for example, (tags, scores) in zip(examples, self._tagged(examples, reduced), strict=True):
-      found, (text, words) = [], example.given or (example.text, example.words)
-      for kind, first, stop in entities(self._as_spans(tags)):
-        # A model that tags spaces too may give an entity one at its edge.
-        if inside := [(start, end) for start, end in words[first:stop] if text[start:end].strip()]:
-          start, end = inside[0][0], inside[-1][1]
-          where = {"text": text[start:end], "type": kind, "start": start, "end": end}
-          found.append(where | {"score": float(scores[first:stop].mean())})
+      text, words = example.given or (example.text, example.words)
+      found = spelt_out(entities(self._as_spans(tags)), text, words, scores)
       given = {} if example.is_raw else {"text": example.text, "tags": tags}
       predictions.append({**given, "entities": found})
     return predictions

@@ -7,8 +7,8 @@ import pytest
 import plmx
 from plmx.data import tables
 from plmx.data.tables.records import Options
+from plmx.data.tagging import entities, mark_no_spans
 from plmx.data.task_files import sentences, units
-from plmx.tasks.finetuning.metrics import entities, mark_no_spans
 from tests import support
 from tests.interop.toys import roberta_like
 from tests.tasks.finetuning import toys
