@@ -6,12 +6,20 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+TRAINING, EVALUATION = "training", "evaluation"
+_COLOURS = {TRAINING: "C0", EVALUATION: "C1"}  # Whatever else a plot shows.
 _STRETCHES = 1000  # More than a picture has pixels across.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 img { width: 24rem; max-width: 100% }
 td { padding: 0.1rem 1.5rem 0.1rem 0; border-bottom: 1px solid #ddd; overflow-wrap: anywhere }
 table { border-collapse: collapse }
+summary { cursor: pointer; font-weight: 600; margin: 0.8rem 0 }
+.warning { background: #fdecea; border-left: 4px solid #c62828; padding: 0.6rem 1rem }
+.figures { display: flex; flex-wrap: wrap; gap: 0.8rem; margin: 1rem 0 }
+.figures div { background: #f3f5f7; border-radius: 6px; padding: 0.6rem 1rem }
+.figures strong { display: block; font-size: 1.5rem }
+.figures small { color: #555 }
 """
 
 
@@ -19,6 +27,14 @@ class Plot(NamedTuple):
   title: str
   x_label: str
   curves: Mapping[str, Sequence[tuple[float, float]]]
+
+
+class Figure(NamedTuple):
+  """A number that is shown large."""
+
+  name: str
+  value: str
+  note: str = ""
 
 
 def _thinned(points: Sequence[tuple[float, float]]) -> Any:
@@ -41,9 +57,8 @@ def _draw(axes: Any, plot: Plot) -> bytes:
   axes.relim()
   axes.set_prop_cycle(None)
   for label, points in plot.curves.items():
-    axes.plot(
-      *_thinned(points).T, label=label, marker="o" if len(points) < 30 else "", markersize=3
-    )
+    marker = "o" if len(points) < 30 else ""
+    axes.plot(*_thinned(points).T, label=label, color=_COLOURS.get(label), marker=marker, ms=3)
   axes.set_title(plot.title, y=1)
   axes.set_xlabel(plot.x_label)
   is_crowded = len(plot.curves) > 3  # Then the legend would hide curves, so it goes beside them.
@@ -88,6 +103,20 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
   top = f'<thead style="font-weight: bold">{line(header)}</thead>'
   return f"<table>{top}{''.join(map(line, rows))}</table>"
+
+
+def figures(shown: Iterable[Figure]) -> str:
+  box = "<div>{}<strong>{}</strong><small>{}</small></div>"
+  boxes = "".join(box.format(*map(html.escape, figure)) for figure in shown)
+  return f'<section class="figures">{boxes}</section>'
+
+
+def warning(text: str) -> str:
+  return f'<p class="warning">{html.escape(text)}</p>'
+
+
+def folded(title: str, body: str) -> str:
+  return f"<details><summary>{html.escape(title)}</summary>{body}</details>"
 
 
 def page(title: str, body: str) -> str:

@@ -3,7 +3,7 @@
 config.json          the settings, and the format's name and version
 result.json          the last evaluation
 model.json           the encoder, its head and its pooling
-checkpoints/STEP/    params/, training/ and checksums.json
+checkpoints/STEP/    params/, training/, unlogged.json and checksums.json
 best/STEP/           params/, scores.json and checksums.json. If a run has it, this is its model
 finished/STEP/       checkpoints of a shorter run, which a longer one has left behind
 frozen/              the parameters that never change
@@ -38,6 +38,7 @@ UNSAVED = ".unsaved"  # Present until the first checkpoint is complete.
 PARAMS = "params"
 TRAINING = "training"
 SCORES = "scores.json"
+UNLOGGED = "unlogged.json"  # The sums of the metrics since the last line of the history.
 CHECKSUMS = "checksums.json"
 
 

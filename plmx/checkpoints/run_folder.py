@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import threading
 import time
 import uuid
@@ -16,7 +15,7 @@ import numpy as np
 from etils import epath
 
 from plmx import files, hosts, log, storage
-from plmx.checkpoints import Tree, checksums, layout, store
+from plmx.checkpoints import Tree, checksums, layout, run_record, store
 from plmx.checkpoints.layout import BEST, CHECKPOINTS, FINISHED, FROZEN, PARAMS, TRAINING
 from plmx.errors import Error, TemporaryError, suggestion
 
@@ -218,6 +217,7 @@ class Checkpoints:
     keep_last: int,
     keep_every: int,
     keep_step: int | None = None,
+    unlogged: str | None = None,
   ) -> None:
     """Returns once `state` is copied off the devices; the files are written in the background."""
     _require_finite(step, state.params)
@@ -225,8 +225,17 @@ class Checkpoints:
     if jax.tree.leaves(frozen) and not hosts.on_leader(lambda: layout.is_complete(self._frozen)):
       store.save_tree(self._frozen, {PARAMS: frozen})
     self._store.save(
-      step, _items(state), keep_last=keep_last, keep_every=keep_every, keep_step=keep_step
+      step,
+      _items(state),
+      keep_last=keep_last,
+      keep_every=keep_every,
+      keep_step=keep_step,
+      texts={layout.UNLOGGED: unlogged} if unlogged else {},
     )
+
+  def unlogged(self, step: int) -> bytes | None:
+    """What was saved under that name. A checkpoint of the first release has none."""
+    return storage.read(self._store.path(step) / layout.UNLOGGED)
 
   def restore(self, step: int, state_shapes: State, frozen: Tree) -> tuple[State, Tree]:
     if jax.tree.leaves(frozen):
@@ -279,9 +288,7 @@ class BestCheckpoint:
     if (key := f"eval/{self.metric}") not in scores:
       known = [name.removeprefix("eval/") for name in scores]
       raise Error(f"The evaluation has no {self.metric}. {suggestion(str(self.metric), known)}")
-    if scores[key] is None or math.isnan(scores[key]):
-      return -math.inf
-    return -scores[key] if key.endswith("loss") else scores[key]
+    return run_record.merit(key, scores[key])
 
   def _is_beaten_by(self, step: int, score: float) -> bool:
     """Of equal scores the later wins: a model that is stuck on one class still learns."""

@@ -1,6 +1,7 @@
 """A run folder's config.json: the settings, the devices, and hashes of the data and the code."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,20 @@ class RunRecord:
   best_by: str | None
   version: int = FORMAT_VERSION  # A run keeps the one that it began with.
   has_old_reading: bool = False  # The fingerprints are of the data as the first release read it.
+  # For people to read: its `parameters` and `train_rows`, and the hub's id of its `base_model`.
+  about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   @property
   def settings(self) -> dict[str, Any]:
     """By dotted key."""
     return flatten(self.config)
+
+
+def merit(metric: str, score: float | None) -> float:
+  """A score of a run's `best_by`, turned so that higher is better."""
+  if score is None or math.isnan(score):
+    return -math.inf
+  return -score if metric.endswith("loss") else score
 
 
 def read(workdir: Path, name: str | None = None) -> RunRecord | None:
@@ -36,8 +46,9 @@ def read(workdir: Path, name: str | None = None) -> RunRecord | None:
     config = files.read_versioned(workdir / CONFIG, FORMAT, FORMAT_VERSION)
     version, is_read_anew = config.pop("format_version"), config.pop(_READ_ANEW, False)
     del config["format"], config["plmx_version"]
-    about = config.pop("devices"), config.pop("fingerprints"), config.pop("best_by", None)
-    return RunRecord(config, *about, version, has_old_reading=version == 1 and not is_read_anew)
+    header = config.pop("devices"), config.pop("fingerprints"), config.pop("best_by", None)
+    about = config.pop("about", {})
+    return RunRecord(config, *header, version, version == 1 and not is_read_anew, about)
   if workdir.is_file() or any(
     not path.name.startswith((".", files.OF_THE_DISK)) for path in workdir.glob("*")
   ):
@@ -55,6 +66,7 @@ def write(workdir: Path, record: RunRecord) -> None:
     "devices": record.devices,
     "fingerprints": record.fingerprints,
     "best_by": record.best_by,
+    "about": record.about,
   }
   if record.version == 1:
     header[_READ_ANEW] = True

@@ -60,6 +60,8 @@ class SavedModel:
   skipped: tuple[str, ...] = ()  # The tensors in its files that have no place in `params`.
   hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
   run_record: Mapping[str, Any] | None = None  # The config.json of its run, if it is one.
+  scores: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its run's, of these weights.
+  base_model: str | None = None  # The hub's id of this model, or of the one that it descends from.
   knowledge: Knowledge | None = None
   # The names of the user's code that it was trained with, by setting. `settings` has the code
   # itself only once the user has given it again.
@@ -175,6 +177,16 @@ def is_native(path: Path) -> bool:
   return path.is_dir() and ((root / DESCRIPTION).is_file() or bool(layout.record_in(root)))
 
 
+def _scores_of(checkpoint: Path, root: Path) -> dict[str, Any]:
+  """The run's result, which has the test scores too, if that is of this checkpoint."""
+  result = files.read_object(root / layout.RESULT) if (root / layout.RESULT).is_file() else {}
+  is_the_same = str(result.get("best_step", result.get("step"))) == checkpoint.name
+  if is_the_same and checkpoint.parent.name != layout.FINISHED:
+    return {key: value for key, value in result.items() if "/" in key}
+  own = checkpoint / layout.SCORES
+  return files.read_object(own).get("scores", {}) if own.is_file() else {}
+
+
 def read(path: Path) -> SavedModel:
   root = layout.root_of(path)
   if not (root / DESCRIPTION).is_file():
@@ -183,7 +195,7 @@ def read(path: Path) -> SavedModel:
       "TransE's vectors go in data.entity_vectors, and export with --format vectors."
     )
   settings, head, pooling = parse(files.read_json(root / DESCRIPTION), root / DESCRIPTION)
-  place = layout.newest_params(path)
+  place, record = layout.newest_params(path), layout.record_in(root)
 
   def read_params() -> Params:
     frozen = restore(root / FROZEN)[PARAMS] if (root / FROZEN).is_dir() else {}
@@ -199,6 +211,8 @@ def read(path: Path) -> SavedModel:
     knowledge=load_knowledge(root),
     read_params=read_params,
     hides_spare_rows=place.parent != root,  # An export has none that a run hid.
-    run_record=layout.record_in(root),
+    run_record=record,
+    scores=_scores_of(place.parent, root),
+    base_model=(record or {}).get("about", {}).get("base_model"),
     own_code={name: settings[name] for name in OWN_CODE if plugins.is_custom(settings.get(name))},
   )

@@ -1,5 +1,6 @@
 """From raw text to a tagger's words, and from their tags to entities.
 
+Entities follow from tags in the BIO, BIOES, BILOU, BMES and IO schemes, by conlleval's rules.
 The ONNX export of a tagger gets a copy of this file, so it imports no code of plmx.
 """
 

@@ -18,7 +18,7 @@ from plmx.checkpoints.saved_model import SavedModel
 from plmx.checkpoints.transfer import BY_TOKEN
 from plmx.data.tokenizers.loading import load_tokenizer
 from plmx.errors import Error, suggestion
-from plmx.interop import signature
+from plmx.interop import model_card, signature
 from plmx.interop.hf import writer as hf_writer
 from plmx.interop.signature import Computed, ModelInputs
 from plmx.interop.sources import open_to_run
@@ -26,14 +26,6 @@ from plmx.models.heads import Outputs
 
 _TOLERANCE = 1e-4  # Of an output's largest value, or of 1 if that is more.
 _PROBE_LENGTH = 37
-# The hub's name for what a head does, by its kind.
-_PIPELINES = {
-  "masked_lm": "fill-mask",
-  "sequence": "text-classification",
-  "tagging": "token-classification",
-  "span": "question-answering",
-  "choice": "multiple-choice",
-}
 _ORBAX_USE = """```python
 import os
 import orbax.checkpoint as ocp
@@ -83,41 +75,6 @@ FORMATS = {
   "orbax": Format(_write_orbax, _reload_with_plmx),
   "onnx": Format(_write_onnx, _reload_onnx),
 }
-
-
-def _escaped(text: object) -> str:
-  """Labels come from other people's files, so they must not act as Markdown or HTML."""
-  plain = html.escape(" ".join(str(text).split()), quote=False)
-  return re.sub(r"([\\`*\[\]|])", r"\\\1", plain)
-
-
-def _model_card(model: SavedModel, use: str) -> str:
-  cfg, head = model.config, model.head
-  pipeline = "sentence-similarity" if model.pooling else _PIPELINES.get(head.kind)
-  pooling = model.pooling.kind if model.pooling else ""
-  if model.pooling and model.pooling.normalize:
-    pooling += ", normalised"
-  facts = {
-    "Encoder": f"{cfg.encoder}: {cfg.num_layers} layers, width {cfg.hidden_size}",
-    "Parameters": f"{sum(x.size for x in jax.tree.leaves(model.params)):,}",
-    "Vocabulary": f"{model.tokenizer.vocab_size:,} tokens",
-    "Longest input": cfg.max_length and f"{cfg.max_length} tokens",
-    "Entities": model.knowledge and f"{len(model.knowledge.vectors.array):,}, in entities/",
-    "Prompts": cfg.prompts and f"{cfg.prompts.length}, {cfg.prompts.layout}",
-    "Code of its own": ", ".join(model.own_code.values()),
-    "Head": head.kind,
-    "Task": head.task,
-    "Labels": ", ".join(head.labels),
-    "Pooling": pooling,
-  }
-  rows = "".join(f"| {name} | {_escaped(value)} |\n" for name, value in facts.items() if value)
-  return (
-    f"---\npipeline_tag: {pipeline or 'feature-extraction'}\ntags:\n- plmx\n---\n\n"
-    f"# A {cfg.encoder} encoder\n\nExported by plmx {plmx.__version__}.\n\n"
-    f"| | |\n|---|---|\n{rows}\n## Use\n\nIn this folder:\n\n{use}\n\n"
-    "## Before you share it\n\nAdd its training data, its scores and its licence, which that of "
-    "the model it started from may limit.\n"
-  )
 
 
 def _without_spare_rows(model: SavedModel) -> SavedModel:
@@ -204,5 +161,5 @@ def export(
 
       use += writer.quantize(folder)
       result["int8_relative_error"] = _relative_error(want, writer.reload(folder)(probe))
-    files.write_text(folder / "README.md", _model_card(model, use))
+    files.write_text(folder / "README.md", model_card.text(model, use, has_scores=not int8))
   return {"format": kind, "output": str(Path(output)), **result}

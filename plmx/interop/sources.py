@@ -29,6 +29,8 @@ def open_model(source: files.PathLike) -> SavedModel:
     raise Error(f"{source} is a file, but a model is a folder. Give the folder that holds it.")
   is_native = saved_model.is_native(Path(source))
   model = saved_model.read(Path(source)) if is_native else reader.read(source)
+  if not Path(source).exists():
+    model = dataclasses.replace(model, base_model=source)
   if model.tokenizer.vocab_size > model.config.vocab_size:
     raise Error(
       f"The tokenizer of {source} has ids up to {model.tokenizer.vocab_size - 1}, but its word "

@@ -79,6 +79,8 @@ class Task(abc.ABC):
   # The evaluation metric by which a run keeps its best weights: the highest, or the lowest of a
   # loss. None keeps the last.
   best_by: str | None = None
+  base_model: str | None = None  # The hub's id of the model that its weights descend from.
+  next_command: str | None = None  # What a finished run suggests. `{run}` stands for its folder.
 
   def __init__(self, config: Config) -> None:
     self.config = config
@@ -144,6 +146,10 @@ class Task(abc.ABC):
   def plots(self, outputs: Tree) -> Sequence[Plot]:
     """Pictures of the same, for the report."""
     return ()
+
+  def caution(self, outputs: Tree) -> str | None:
+    """A sentence if the same show that the model is of no use, whatever its scores."""
+    return None
 
   def for_test(self) -> "Task | None":
     """This task with its test rows as the evaluation rows. They are scored once, at the end."""

@@ -42,6 +42,8 @@ _INPUTS = (*TOKEN_INPUTS, "class_positions")
 
 
 class Contrastive(TextTask):
+  next_command = "plmx embed {run} --data FILE --output vectors.npy"
+
   def __init__(self, config: Config) -> None:
     super().__init__(config)
     self._data = load_data(config, self.given_tokenizer)

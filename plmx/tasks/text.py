@@ -19,6 +19,7 @@ from plmx.data.tokenizers.loading import load_tokenizer
 from plmx.data.tokenizers.new_words import add_words
 from plmx.errors import Error
 from plmx.interop.sources import open_model
+from plmx.kernels import mesh
 from plmx.models.backends import attention_function, choose_attention, choose_row_kernels
 from plmx.models.config import EncoderConfig
 from plmx.models.encoder import tensor_axes
@@ -58,10 +59,15 @@ class TextTask(Task):
   """`init_model` is the one that `init_from` names. Its sizes are in the config from the outset."""
 
   tokenizer: Tokenizer
+  next_command = (
+    "python -m plmx.main --config finetune:classify --config.init_from={run} "
+    "--config.data.path=FILE"
+  )
 
   def __init__(self, config: Config) -> None:
     super().__init__(config)
     self.init_model = open_init_model(config)
+    self.base_model = self.init_model.base_model if self.init_model else None
     if not config.data.seq_len:
       length = self.usual_length()
       longest = self.encoder_config.max_length if self.init_model else None
@@ -125,10 +131,11 @@ class TextTask(Task):
 
   def choose_kernels(self) -> Mapping[str, Any]:
     encoder, config = self.encoder_config, self.config
-    attention, tuning, reason = choose_attention(encoder, config.data.seq_len, config.deterministic)
-    log.info(f"Attention: {to_plain(attention)} ({reason}).")
-    row_kernels, reason = choose_row_kernels(encoder)
-    log.info(f"Row kernels: {row_kernels} ({reason}).")
+    attention, tuning, why = choose_attention(encoder, config.data.seq_len, config.deterministic)
+    row_kernels, why_rows = choose_row_kernels(encoder)
+    if mesh.platform() != "cpu":  # There is nothing to choose between.
+      log.info(f"Attention: {to_plain(attention)} ({why}).")
+      log.info(f"Row kernels: {row_kernels} ({why_rows}).")
     return {
       "model.attention": attention,
       "model.attention_tuning": tuning.name,

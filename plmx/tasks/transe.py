@@ -33,6 +33,7 @@ _MOST_UPDATED_WHOLE = 50_000  # Entities. Up to here that costs little, and it s
 
 class GraphTask(Task):
   best_by = "mrr"
+  next_command = "plmx export {run} --format vectors --output vectors"
 
   def __init__(self, config: Config) -> None:
     super().__init__(config)

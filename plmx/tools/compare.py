@@ -16,7 +16,7 @@ from plmx.errors import Error
 from plmx.tasks.base import Task
 from plmx.tools.report import mean_and_spread, write_page
 from plmx.tools.run_groups import Group, read_run
-from plmx.train.metric_writers import read_history
+from plmx.train.history import read_history
 from plmx.train.run import run
 from plmx.train.trainer import make_task
 

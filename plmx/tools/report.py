@@ -11,7 +11,7 @@ from plmx import charts, files
 from plmx.errors import Error
 from plmx.tools import run_groups
 from plmx.tools.run_groups import Group, Run, differences, group_runs
-from plmx.train.metric_writers import read_history
+from plmx.train.history import read_history
 
 _TITLE = "plmx: runs compared"
 

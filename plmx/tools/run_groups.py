@@ -38,7 +38,7 @@ def read_run(folder: Path) -> Run | None:
   """None if it has not finished."""
   record, result = run_record.read(folder), folder / layout.RESULT
   scores = files.read_object(result) if result.is_file() else {}
-  if not record or scores.get("step") != record.config["steps"]:
+  if not record or not (scores.get("step") == record.config["steps"] or "stopped_early" in scores):
     return None
   return Run(folder, record.settings, record.fingerprints, scores, record.best_by)
 
@@ -104,8 +104,7 @@ class Group:
   @property
   def merit(self) -> float:
     """Higher is better. It never looks at test scores."""
-    mean = self.mean.get(self.metric, math.nan)
-    return -math.inf if math.isnan(mean) else -mean if self.metric.endswith("loss") else mean
+    return run_record.merit(self.metric, self.mean.get(self.metric))
 
   def summary(self, settings: dict[str, Any]) -> dict[str, Any]:
     folders = [str(run.folder) for run in self.runs]

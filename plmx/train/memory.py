@@ -134,7 +134,8 @@ def fit(
   def measure(size: int) -> int:
     nonlocal trainer, needed
     trainer = trainer.under(dataclasses.replace(trainer.execution, microbatch_size=size))
-    log.info(f"Compiling the step for {size} row(s) per device and pass.")
+    again = f" again, for {size} row(s) per device and pass" if needed else ""
+    log.info(f"Compiling the step{again}.")
     try:
       needed = bytes_needed(trainer.compiled_step(inputs(), meanwhile))
     except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.

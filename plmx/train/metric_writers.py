@@ -21,14 +21,10 @@ from plmx.checkpoints import layout
 from plmx.checkpoints.run_folder import RunFolder
 from plmx.data.tensorflow_files import as_record, message_class
 from plmx.errors import Error
-from plmx.train import report
+from plmx.train import history, report
 from plmx.train.trackers import Callback
 
 _SECONDS_BETWEEN_REPORTS = 120
-
-
-def read_history(workdir: Path) -> list[dict[str, Any]]:
-  return [record for _, record in report.complete_lines(workdir)]
 
 
 _Event = message_class(
@@ -78,7 +74,7 @@ class MetricWriter:
       return
     with self._failing_clearly():
       # Later lines are from a run that died before saving.
-      lines = report.complete_lines(workdir.local)
+      lines = history.complete_lines(workdir.local)
       kept = [line for line, record in lines if step and record["step"] <= step]
       files.write_text(workdir.local / layout.METRICS, "".join(kept))
       self._tensorboard = TensorBoardWriter(workdir.local / "tensorboard", step + 1 if step else 0)
@@ -112,10 +108,10 @@ class MetricWriter:
       self._is_drawn.clear()
       threading.Thread(target=self._refresh_report, args=(plots,), daemon=True).start()
 
-  def write_result(self, step: int, scores: dict[str, Any]) -> None:
+  def write_result(self, result: dict[str, Any]) -> None:
     if self._is_leader:
       with self._failing_clearly():
-        files.write_json(self._workdir.local / layout.RESULT, {"step": step, **scores})
+        files.write_json(self._workdir.local / layout.RESULT, result)
 
   def _refresh_report(self, plots: Sequence[Plot]) -> None:
     """On a thread of its own, which only waits: for the process that draws, and for the bucket."""

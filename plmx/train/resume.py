@@ -20,7 +20,7 @@ from plmx.data.knowledge import store
 from plmx.errors import Error, TemporaryError
 from plmx.tasks.base import Task
 from plmx.train import execution, longer
-from plmx.train.metric_writers import read_history
+from plmx.train.history import evaluations_without_gain, read_history
 from plmx.train.trainer import local_copies, make_task, with_data_stored
 
 _FILES = ("data.path", "data.eval_path", "data.test_path")
@@ -201,9 +201,30 @@ def check_resume(workdir: RunFolder, task: Task, devices: str) -> dict[str, Any]
   return kept
 
 
-def first_step(workdir: RunFolder, config: Config) -> int:
+def has_stalled(workdir: RunFolder, task: Task, step: int) -> bool:
+  """Whether `early_stopping` ends the run at `step`. It goes by the history, so resuming agrees."""
+  patience = task.config.early_stopping
+  if not patience:
+    return False
+  if not task.best_by or not task.eval_rows:
+    raise Error(
+      "early_stopping is set, but this run chooses its model by no dev score. Unset it or, in "
+      "fine-tuning, give task.metric a metric."
+    )
+  return bool(evaluations_without_gain(workdir.local, task.best_by, step) >= patience)
+
+
+def last_step(workdir: RunFolder, task: Task) -> int:
+  """`steps`, unless the run has stopped early and today's `early_stopping` says so too."""
+  path = workdir.local / layout.RESULT
+  result = files.read_object(path) if path.exists() else {}
+  step = result["step"] if "stopped_early" in result else 0
+  return step if has_stalled(workdir, task, step) else task.config.steps
+
+
+def first_step(workdir: RunFolder, config: Config, last: int) -> int:
   """How many steps of the run that `config` describes are done."""
-  done, record = _steps_done(workdir, config.steps), read_record(workdir)
+  done, record = _steps_done(workdir, last), read_record(workdir)
   if done and record and longer.is_longer(record.settings, config):
     return longer.first_step(workdir, record.settings, config, done)
   return done

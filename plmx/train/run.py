@@ -15,11 +15,12 @@ from plmx.checkpoints import layout, run_record
 from plmx.checkpoints.run_folder import BestCheckpoint, Checkpoints, RunFolder
 from plmx.config.defaults import Config
 from plmx.config.flat import to_plain
-from plmx.tasks.base import Tree, configured
+from plmx.tasks.base import Task, Tree, configured
 from plmx.train import faults, hardware, init_params, longer, memory, resume, trackers
 from plmx.train.faults import Activity, Watchdog
+from plmx.train.history import Interval
 from plmx.train.metric_writers import MetricWriter, Profiler
-from plmx.train.progress import Progress, Throughput, announce
+from plmx.train.progress import Progress, Throughput, announce, conclude
 from plmx.train.step import Scalars, State
 from plmx.train.trainer import Evaluation, StepInputs, Trainer
 
@@ -38,12 +39,15 @@ def run(
   if jax.process_count() > 1:
     hosts.require_same(resume.identity(task))
   with folder.claimed(), Watchdog(task.config.stall_minutes) as watchdog:
-    devices, steps = hardware.describe_devices(mesh), task.config.steps
+    devices = hardware.describe_devices(mesh)
     task = configured(task, hosts.on_leader(lambda: resume.check_resume(folder, task, devices)))
-    first = hosts.on_leader(lambda: resume.first_step(folder, task.config))
-    last = min(task.config.stop_at_step or steps, steps)
-    if first >= steps:
-      log.info(f"{folder} has already finished its {steps} steps.")
+    end = hosts.on_leader(lambda: resume.last_step(folder, task))
+    first = hosts.on_leader(lambda: resume.first_step(folder, task.config, end))
+    last = min(task.config.stop_at_step or end, end)
+    if first >= task.config.steps:
+      log.info(f"{folder} has already finished its {end} steps.")
+    elif first >= end:
+      log.info(f"{folder} has stopped early at step {end}. Raise or unset early_stopping to go on.")
     elif first >= last:
       log.info(f"{folder} is already at step {first}. Raise or remove stop_at_step to go on.")
     else:
@@ -53,7 +57,6 @@ def run(
       else:
         start = _begin(trainer, folder, watchdog)
       _train(start, folder, first, last, callbacks, watchdog)
-      log.info(f"The curves are in {folder}/report.html")
     result = folder.local / layout.RESULT
     return hosts.on_leader(lambda: files.read_json(result) if result.exists() else {"step": first})
 
@@ -71,7 +74,13 @@ def _write_record(
 ) -> None:
   task, devices = trainer.task, hardware.describe_devices(trainer.mesh)
   hashes = resume.fingerprints(task) | ({run_record.PRETRAINED: pretrained} if pretrained else {})
-  record = run_record.RunRecord(to_plain(task.config), devices, hashes, task.best_by, version)
+  about = {
+    "parameters": trainer.num_parameters,
+    "train_rows": task.train_rows and int(task.train_rows),
+    "base_model": task.base_model,
+  }
+  settings = to_plain(task.config)
+  record = run_record.RunRecord(settings, devices, hashes, task.best_by, version, about=about)
   run_record.write(folder.local, record)
   with files.writing(folder.local):
     task.save_assets(folder.local)
@@ -144,18 +153,23 @@ def _due(config: Config, step: int) -> _Due:
 def _final_scores(
   trainer: Trainer,
   best: BestCheckpoint,
+  step: int,
   params: Tree,
   frozen: Tree,
-  scores: dict[str, float],
+  evaluation: Evaluation,
   watchdog: Watchdog,
 ) -> dict[str, Any]:
   """Those of the weights that the run hands on, which alone meet the test rows."""
-  if not (kept := best.kept):
-    return scores | trainer.test(params, frozen, watchdog)
-  log.info(f"The run's model is that of step {kept['best_step']}, the best by {best.metric}.")
-  if trainer.task.for_test() is None:
-    return kept
-  return kept | trainer.test(best.restore(trainer.state_shapes.params), frozen, watchdog)
+  task = trainer.task
+  has_caution = type(task).caution is not Task.caution
+  if best.kept and best.kept["best_step"] != step and (has_caution or task.for_test()):
+    params = best.restore(trainer.state_shapes.params)
+    if has_caution:
+      evaluation = trainer.evaluate(params, frozen, watchdog)
+  scores: dict[str, Any] = (best.kept or evaluation.scores) | trainer.test(params, frozen, watchdog)
+  if evaluation.scores and (caution := task.caution(evaluation.outputs)):
+    scores["warning"] = caution
+  return scores
 
 
 def _train(
@@ -173,6 +187,9 @@ def _train(
   def clock() -> float:
     return time.perf_counter() - trainer.compile_seconds
 
+  def has_stalled(step: int) -> bool:
+    return hosts.on_leader(lambda: resume.has_stalled(folder, trainer.task, step))
+
   with contextlib.ExitStack() as stack:
     best = BestCheckpoint(folder, trainer.task.best_by)
     if start.has_old_scores and best.kept:
@@ -184,17 +201,20 @@ def _train(
       stack.callback(checkpoints.close)
     tracker = hosts.on_each(lambda: stack.enter_context(trackers.tracking(config, folder)))
     writer = MetricWriter(folder, first, [tracker, *callbacks])
-    progress = stack.enter_context(contextlib.closing(Progress(first, last)))
+    progress = Progress(first, last, trainer.peak_step_seconds)
+    stack.callback(progress.close)
     profiler = Profiler(folder, first + 1, config.profile_steps)
     stack.callback(profiler.close)
 
     if start.is_pretrained:
       evaluation = trainer.evaluate(state.params, frozen, watchdog)
     if evaluation.scores:
-      progress.show_evaluation(0, evaluation.scores)
+      progress.show_evaluation(0, evaluation.scores, best.metric)
       writer.write_scalars(0, evaluation.scores, evaluation.plots)
       best.offer(0, state.params, evaluation.scores)
 
+    unlogged = hosts.on_leader(lambda: checkpoints.unlogged(first) if first else None)
+    interval, result = Interval(unlogged), None
     batches = stack.enter_context(contextlib.closing(trainer.prefetch(range(first, last))))
     throughput = Throughput(config.batch_size, trainer.peak_step_seconds)
     queued: collections.deque[tuple[int, Scalars, StepInputs, float]] = collections.deque()
@@ -224,7 +244,8 @@ def _train(
         throughput.add(inputs, timed_until - timed_from, waiting)
         in_a_row, skipped = metrics.pop("skipped_in_a_row"), metrics["skipped_steps"]
         faults.check_skipped(done, in_a_row, skipped, config.steps, config.model.dtype)
-        progress.show(done, metrics["loss"], throughput, due.logging and done == step)
+        interval.add(metrics)
+        progress.show(done, interval.means()["loss"], throughput, due.logging and done == step)
         checkpoints.check()
       if not pauses:
         continue
@@ -233,36 +254,42 @@ def _train(
         profiler.switch()
       if due.evaluation or step == last:
         evaluation = trainer.evaluate(state.params, frozen, watchdog)
-        scores = evaluation.scores
-        progress.show_evaluation(step, scores)
-        if due.evaluation:
-          best.offer(step, state.params, scores)
-        if step == config.steps:
-          scores = _final_scores(trainer, best, state.params, frozen, scores, watchdog)
-        writer.write_result(step, scores | {"skipped_steps": skipped})
+        progress.show_evaluation(step, evaluation.scores, best.metric)
+      if due.evaluation:
+        best.offer(step, state.params, evaluation.scores)
       if due.logging:
-        metrics["learning_rate"] = trainer.learning_rate(max(step - 1 - skipped, 0))
-        metrics |= throughput.rates()
+        line = interval.means()
+        line["learning_rate"] = trainer.learning_rate(max(step - 1 - skipped, 0))
+        line |= throughput.rates()
         if due.evaluation:  # Not that at `stop_at_step`, so the history equals an unbroken run's.
-          metrics |= evaluation.scores
-        writer.write_scalars(step, metrics, evaluation.plots)
-        throughput = Throughput(config.batch_size, trainer.peak_step_seconds)
-      if saves:
+          line |= evaluation.scores
+        writer.write_scalars(step, line, evaluation.plots)
+        interval, throughput = Interval(), Throughput(config.batch_size, trainer.peak_step_seconds)
+      is_early = due.evaluation and step < config.steps and has_stalled(step)
+      if is_early or step == config.steps:
+        result = _final_scores(trainer, best, step, state.params, frozen, evaluation, watchdog)
+        result = {"step": step, **result, "skipped_steps": skipped}
+        result |= {"stopped_early": True} if is_early else {}
+        writer.write_result(result)
+        watchdog.note(Activity.SAVING, step)
+        writer.write_report(evaluation.plots)
+      elif due.evaluation or step == last:
+        writer.write_result({"step": step, **evaluation.scores, "skipped_steps": skipped})
+      if saves or is_early:
         watchdog.note(Activity.SAVING, step)
         interruptions.note_save()
-        if step == config.steps:
-          writer.write_report(evaluation.plots)
         writer.flush()  # A checkpoint must never be ahead of what people read.
         kept = config.keep_checkpoints, config.keep_every, longer.branch_step(config)
-        checkpoints.save(step, state, frozen, *kept)
-      if stops:
+        checkpoints.save(step, state, frozen, *kept, interval.stored())
+      if stops or is_early:
         break
       timed_until = clock()  # Evaluating and saving are not part of a step.
 
     profiler.close()
     hosts.on_each(checkpoints.close)
-    if step < config.steps:
+    if not result:
       hosts.on_each(lambda: writer.write_report(evaluation.plots))
-      log.info(
-        f"Stopped and saved at step {step} of {config.steps}. Run again to go on from there."
-      )
+  if result:
+    conclude(trainer.task, result, str(folder))
+  else:
+    log.info(f"Stopped and saved at step {step} of {config.steps}. Run again to go on from there.")

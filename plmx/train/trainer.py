@@ -121,6 +121,7 @@ class StepInputs(NamedTuple):
 class Evaluation(NamedTuple):
   scores: dict[str, float]
   plots: Sequence[Plot] = ()
+  outputs: Tree = None
 
 
 def _placed(shapes: Tree, shardings: Tree) -> Tree:
@@ -344,4 +345,4 @@ class Trainer:
     scores = ({"loss": sum(losses.values())} if losses else {}) | losses | means(rows["metrics"])
     scores |= {name: np.asarray(x).item() for name, x in task.score(rows["outputs"]).items()}
     named = {f"{prefix}/{name}": value for name, value in scores.items()}
-    return Evaluation(named, task.plots(rows["outputs"]))
+    return Evaluation(named, task.plots(rows["outputs"]), rows["outputs"])

@@ -88,6 +88,12 @@ SETTINGS = {
     "`classify`, `relation`: the class that `f1` leaves out. Unset: the negative one of two, or "
     "one that means no relation, if its name says so.",
   ),
+  "task.class_weights": Setting(
+    str,
+    None,
+    "What each class's training loss counts for: `balanced`, which is the inverse of its share, or "
+    "a list such as `spam=5,scam=2`, in which the others have 1.",
+  ),
   "task.standardize": Setting(
     bool,
     True,

@@ -44,7 +44,7 @@ SETTINGS = {
     may_change=True,
   ),
   "log_every": Setting(
-    int, 50, "Steps between lines of metrics.jsonl.", at_least(1), may_change=True
+    int, 50, "Steps between lines of metrics.jsonl, which hold the means over those steps.", at_least(1), may_change=True
   ),
   "eval_every": Setting(
     int,
@@ -52,6 +52,13 @@ SETTINGS = {
     "Steps between evaluations; 0 evaluates only at the end. Unset: an epoch in a run that has "
     "`epochs`, or else 1,000.",
     at_least(0),
+    may_change=True,
+  ),
+  "early_stopping": Setting(
+    int,
+    None,
+    "End the run once this many evaluations in a row have not beaten its best score.",
+    at_least(1),
     may_change=True,
   ),
   "checkpoint_every": Setting(

@@ -9,7 +9,9 @@ model with entities, [[ID|words]] marks a mention.
 
 import json
 import re
+import runpy
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,45 @@ import tokenizers
 
 LONGEST_ANSWER = 30  # In tokens.
 MENTION = re.compile(r"\[\[([^|\]]+)\|([^\]]+)\]\]")
+
+
+class Tagger:
+  """Reads a text as the model was trained to: as words, with a space between them."""
+
+  def __init__(self, folder: Path, head: dict[str, Any], text: str) -> None:
+    self._rules, self._labels = runpy.run_path(str(folder / "tagging.py")), head["labels"]
+    units = head["options"].get("units")
+    # No rule finds such words, so the caller has put spaces between them.
+    self._text, self._spans = text, self._rules["cut"](text, "spaces" if units == "given" else units)
+    self.words = [unicodedata.normalize("NFC", text[a:b]).strip() for a, b in self._spans]
+    self._ends = np.cumsum([len(word) + 1 for word in self.words]) - 1
+    self.read = " ".join(self.words)
+
+  def moved(self, offset: int) -> int:
+    """From a character of the text to the first of its word in what the model reads."""
+    word = np.searchsorted([end for _, end in self._spans], offset, "right")
+    return int(self._ends[word]) - len(self.words[word])
+
+  def _owners(self, row: Any) -> Any:
+    """The word of each token. Special tokens stand before and after every word."""
+    owners = np.searchsorted(self._ends, [start for start, _ in row.offsets], "right")
+    is_text = np.array([part is not None for part in row.sequence_ids])
+    return np.where(is_text, owners, np.where(is_text.cumsum() > 0, len(self.words), -1))
+
+  def filled(self, row: Any, filler: int) -> tuple[list[int], list[int], Any]:
+    """The ids and types with a token for each word that has none, and where every word starts."""
+    owners = self._owners(row)
+    lost = np.setdiff1d(np.arange(len(self.words)), owners)
+    at = np.searchsorted(owners, lost)
+    firsts = np.searchsorted(np.insert(owners, at, lost), np.arange(len(self.words)))
+    return np.insert(row.ids, at, filler).tolist(), np.insert(row.type_ids, at, 0).tolist(), firsts
+
+  def result(self, logits: Any) -> dict[str, Any]:
+    tags, rules = [self._labels[n] for n in logits.argmax(-1)], self._rules
+    scores = 1 / np.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
+    marked = [f"S-{tag}" for tag in tags] if rules["mark_no_spans"](self._labels) else tags
+    found = rules["spelt_out"](rules["entities"](marked), self._text, self._spans, scores)
+    return {"entities": found, "tags": [list(pair) for pair in zip(self.words, tags, strict=True)]}
 
 
 def entity_inputs(folder: Path, width: int, marked: list[list[str]], rows: list) -> dict[str, Any]:

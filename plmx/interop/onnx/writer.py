@@ -18,6 +18,7 @@ import plmx
 from plmx import files
 from plmx.checkpoints import layout, saved_model
 from plmx.checkpoints.saved_model import SavedModel
+from plmx.data import scripts, tagging
 from plmx.errors import Error
 from plmx.interop import signature
 from plmx.interop.onnx import converter
@@ -41,6 +42,12 @@ the labels."""
 _PROMPTS = """
 
 A text goes after one of the prompts in `model.json`. run.py takes the default one."""
+_TAGS = """
+
+For each text, run.py gives every word's tag, and the entities with their character offsets. It
+needs the `tagging.py` beside it."""
+_JIEBA = " To find Chinese words it also needs `pip install rjieba`."
+_HAN_IMPORT = "from plmx.data.scripts import HAN"
 _INT8 = """
 
 The weights have 8 bits, and each linear layer rounds its inputs by the range of the whole batch. So
@@ -171,6 +178,13 @@ def _example_inputs(config: EncoderConfig) -> Examples:
   return inputs | {"entity_mask": np.zeros((1, 1), np.int32), "entity_vectors": vectors}
 
 
+def _copy_tagging(folder: Path) -> None:
+  """The script cuts words and finds entities with plmx's own code, which has one import to lose."""
+  source = Path(tagging.__file__).read_text(encoding="utf-8")
+  pattern = f"HAN = re.compile({scripts.HAN.pattern!a})"
+  files.write_text(folder / "tagging.py", source.replace(_HAN_IMPORT, pattern))
+
+
 def write(model: SavedModel, folder: Path, max_length: int) -> str:
   function = functools.partial(signature.all_outputs, model)
   try:
@@ -193,6 +207,9 @@ def write(model: SavedModel, folder: Path, max_length: int) -> str:
   )
   if model.pooling and model.pooling.prompts:
     use += _PROMPTS
+  if model.head.kind == "tagging":
+    _copy_tagging(folder)
+    use += _TAGS + (_JIEBA if model.head.options.get("units") == "chinese_words" else "")
   if model.config.entities:
     use += _ENTITIES
   return use

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.special
@@ -23,7 +24,7 @@ from plmx.errors import Error
 from plmx.models.heads import Head, Outputs
 from plmx.tasks import teacher
 from plmx.tasks.base import Batch
-from plmx.tasks.finetuning import sample
+from plmx.tasks.finetuning import sample, weighting
 from plmx.tasks.finetuning.kind import Prediction, SequenceKind, choose_labels
 from plmx.tasks.finetuning.metrics import class_metrics, label_set_metrics
 
@@ -102,8 +103,11 @@ class Classify(SequenceKind):
   def targets(self, examples: Sequence[Texts]) -> Int[np.ndarray, "N"]:
     return np.array([self.label_ids.of(e.label, e.place) for e in examples], np.int32)
 
+  def class_weights(self, setting: str, trained: TaskRows) -> Float[np.ndarray, "C"]:
+    return weighting.of_classes(setting, self.head.labels, trained.by_row["targets"])
+
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
-    return optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], batch["targets"])
+    return weighting.cross_entropy(outputs["logits"], batch["targets"], batch.get("class_weights"))
 
   def predict(self, examples: Sequence[Texts], rows: TaskRows, reduced: Any) -> list[Prediction]:
     return [most_likely(self.head.labels, logits) for logits in reduced]
@@ -161,8 +165,14 @@ class Multilabel(SequenceKind):
       row[[self.label_ids.of(name, example.place) for name in example.label]] = True
     return targets
 
+  def class_weights(self, setting: str, trained: TaskRows) -> Float[np.ndarray, "C"]:
+    return weighting.of_positives(setting, self.head.labels, trained.by_row["targets"])
+
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
-    return optax.sigmoid_binary_cross_entropy(outputs["logits"], batch["targets"]).mean(1)
+    losses = optax.sigmoid_binary_cross_entropy(outputs["logits"], batch["targets"])
+    if "class_weights" in batch:
+      losses *= jnp.where(batch["targets"], batch["class_weights"], 1)
+    return losses.mean(1)
 
   def divergence(
     self, outputs: Outputs, taught: Outputs, batch: Batch, temperature: float

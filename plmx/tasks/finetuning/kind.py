@@ -116,6 +116,10 @@ class Kind(abc.ABC):
         f"(data.seq_len); the first is {examples[int(is_cut.argmax())].place}."
       )
 
+  def class_weights(self, setting: str, trained: TaskRows) -> Float[np.ndarray, "C"]:
+    """What `task.class_weights` stands for. In training, `loss` finds them in its batch."""
+    raise Error(f"task.class_weights is set, but {self.name} has no classes. Unset it.")
+
   # On the device.
 
   def apply(self, module: HeadedModel, params: Tree, batch: Batch, keys: RowKeys) -> Outputs:

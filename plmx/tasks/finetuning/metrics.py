@@ -1,7 +1,4 @@
-"""Metrics of classes, sets of labels, scores and tags, each over a whole set and as a fraction.
-
-Entities follow from tags in the BIO, BIOES, BILOU, BMES and IO schemes, by conlleval's rules.
-"""
+"""Metrics of classes, sets of labels, scores and tags, each over a whole set and as a fraction."""
 
 import collections
 import math

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from plmx.config.defaults import Config
@@ -24,7 +23,7 @@ from plmx.errors import Error
 from plmx.models.heads import Head, Outputs
 from plmx.tasks import teacher
 from plmx.tasks.base import Batch, Tree
-from plmx.tasks.finetuning import sample
+from plmx.tasks.finetuning import sample, weighting
 from plmx.tasks.finetuning.kind import Kind, Prediction, choose_labels
 from plmx.tasks.finetuning.metrics import tag_metrics
 
@@ -128,12 +127,17 @@ class Tag(Kind):
     spans = Spans(table[:, 1:2], table[:, 2:3])
     return TaskRows(layout, pieces, spans, table[:, 0], {"home": table[:, 3:]}, by_token)
 
+  def class_weights(self, setting: str, trained: TaskRows) -> Float[np.ndarray, "C"]:
+    """An entity type's name stands for each of its tags."""
+    targets, types = trained.by_token["targets"], [parse(tag)[1] for tag in self.head.labels]
+    return weighting.of_classes(setting, self.head.labels, targets[targets >= 0], types)
+
   def weight(self, batch: Batch) -> Float[Array, "B"]:
     return (_is_scored(batch) & (batch["targets"] >= 0)).sum(1, dtype=np.float32)
 
   def loss(self, outputs: Outputs, batch: Batch) -> Float[Array, "B"]:
     targets = batch["targets"]
-    losses = optax.softmax_cross_entropy_with_integer_labels(outputs["logits"], targets.clip(0))
+    losses = weighting.cross_entropy(outputs["logits"], targets.clip(0), batch.get("class_weights"))
     return losses.sum(1, where=_is_scored(batch) & (targets >= 0))
 
   def divergence(

@@ -22,6 +22,7 @@ from plmx.data.buckets import (
   padded_lengths,
 )
 from plmx.data.knowledge.alignment import with_entities
+from plmx.data.review import sameness
 from plmx.data.tables.records import listed
 from plmx.errors import Error, suggestion
 from plmx.models.config import EncoderConfig
@@ -45,6 +46,8 @@ def rate_for(width: int) -> float:
 
 
 class FineTuning(TextTask):
+  next_command = "plmx evaluate {run} --data FILE --report mistakes.html"
+
   def __init__(self, kind: type[Kind], config: Config) -> None:
     self._kind_class = kind
     super().__init__(config)
@@ -72,6 +75,9 @@ class FineTuning(TextTask):
     self._train = self._with_entities(train, "the training examples")
     self._dev = self._scored = self._with_entities(dev, "the dev examples")
     self._test = self._with_entities(test, "the test examples") if test else None
+    self._class_weights = None
+    if config.task.class_weights:
+      self._class_weights = self.kind.class_weights(config.task.class_weights, train.rows)
     layout = self._train.rows.layout
     if self.init_model is None and self.encoder_config.reads_types:
       types = 1 + max(slot.type_id for slot in layout.slots)
@@ -148,6 +154,8 @@ class FineTuning(TextTask):
     outputs = self.kind.apply(
       self.module, params, batch, batch["keys"] if context.training else None
     )
+    if context.training and self._class_weights is not None:
+      batch = {**batch, "class_weights": self._class_weights}
     losses = {"loss": self.kind.loss(outputs, batch) * batch["is_real"]}
     if (teacher := self.teacher) and context.training:
       module = module_for(teacher.encoder_config(self.encoder_config), teacher.model.head)
@@ -176,10 +184,16 @@ class FineTuning(TextTask):
     length = padded_lengths(self._scored.rows.lengths[chosen], self._scored_buckets).max()
     return self._scored.rows.batch(chosen, length) | {"is_real": np.ones(len(rows), bool)}
 
+  def _in_order(self, outputs: Tree) -> Tree:
+    return jax.tree.map(lambda x: x[np.argsort(self._scored.rows.by_length)], outputs)
+
   def score(self, outputs: Tree) -> Mapping[str, float]:
     examples, rows = self._scored.examples, self._scored.rows
-    in_order = jax.tree.map(lambda x: x[np.argsort(rows.by_length)], outputs)
-    return {"examples": len(examples), **self.kind.score(examples, rows, in_order)}
+    return {"examples": len(examples), **self.kind.score(examples, rows, self._in_order(outputs))}
+
+  def caution(self, outputs: Tree) -> str | None:
+    review = self.kind.review(self._scored.examples, self._scored.rows, self._in_order(outputs))
+    return sameness(review.confusions)
 
   def for_test(self) -> "FineTuning | None":
     if self._test is None:
