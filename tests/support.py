@@ -160,7 +160,13 @@ def free_port():
     return server.getsockname()[1]
 
 
-CLOCKED = {"sequences_per_second", "tokens_per_second", "input_wait_fraction", "mfu", "step_seconds"}
+CLOCKED = {
+  "sequences_per_second",
+  "tokens_per_second",
+  "input_wait_fraction",
+  "mfu",
+  "step_seconds",
+}
 
 
 def without_clocks(workdir):

@@ -60,7 +60,9 @@ class SavedModel:
   skipped: tuple[str, ...] = ()  # The tensors in its files that have no place in `params`.
   hides_spare_rows: bool = False  # Whether training kept ids beyond the tokenizer's out of play.
   run_record: Mapping[str, Any] | None = None  # The config.json of its run, if it is one.
-  scores: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its run's, of these weights.
+  scores: Mapping[str, Any] = dataclasses.field(
+    default_factory=dict
+  )  # Its run's, of these weights.
   base_model: str | None = None  # The hub's id of this model, or of the one that it descends from.
   knowledge: Knowledge | None = None
   # The names of the user's code that it was trained with, by setting. `settings` has the code

@@ -15,7 +15,6 @@ _STYLE = """<style>
 .mistake th { width: 6rem; text-align: left; vertical-align: top; color: #555; font-weight: normal }
 .mistake td { border: 0; white-space: pre-wrap }
 .place { color: #555; font-size: 0.85em; overflow-wrap: anywhere }
-.alarm { padding: 0.6rem 1rem; background: #fde3e0; font-weight: bold }
 mark { background: #cdebd3 } mark.wrong { background: #fbc9c4 }
 mark small { margin-left: 0.3em; color: #444 }
 </style>"""
@@ -92,7 +91,7 @@ def page(
 ) -> str:
   parts = [_STYLE]
   if alarm := sameness(review.confusions):
-    parts.append(f'<p class="alarm">{html.escape(alarm)}</p>')
+    parts.append(charts.warning(alarm))
   parts.append(charts.table(scores))
   if plots:
     parts.append(charts.plotted(plots))

@@ -1,16 +1,12 @@
 """`plmx export`: writes a model, reloads the files, and keeps them if they compute the same."""
 
-import html
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-import plmx
 from plmx import files
 from plmx.checkpoints import checksums, layout, saved_model
 from plmx.checkpoints.label_layer import in_own_units

@@ -53,7 +53,9 @@ def _escaped(text: object) -> str:
 
 def _table(facts: Mapping[str, Any]) -> str:
   shown = {name: value for name, value in facts.items() if value not in (None, "")}
-  return "| | |\n|---|---|\n" + "".join(f"| {_escaped(k)} | {_escaped(shown[k])} |\n" for k in shown)
+  return "| | |\n|---|---|\n" + "".join(
+    f"| {_escaped(k)} | {_escaped(shown[k])} |\n" for k in shown
+  )
 
 
 def _names(paths: Any) -> str:

@@ -9,10 +9,10 @@ import rich.progress
 
 from plmx import log
 from plmx.checkpoints import layout
-from plmx.tasks.base import Task
 from plmx.config.flat import flatten, to_plain
-from plmx.train.summary import duration
+from plmx.tasks.base import Task
 from plmx.train import hardware, schedules, summary
+from plmx.train.summary import duration
 from plmx.train.trainer import StepInputs, Trainer
 
 _MANY_EPOCHS = 100

@@ -27,7 +27,9 @@ def evaluated(saved, records, folder, capsys, *flags):
   status, results, log = support.command(capsys, "evaluate", *given, "--report", folder / "r.html")
   assert status == 0, log
   page = (folder / "r.html").read_text()
-  assert not re.search("<b>|<i>|<x>", page) and html.escape(ODD) in re.sub("<small>.*?</small>|<[^>]*>", "", page)
+  assert not re.search("<b>|<i>|<x>", page) and html.escape(ODD) in re.sub(
+    "<small>.*?</small>|<[^>]*>", "", page
+  )
   said = support.command(capsys, "predict", *given)[1] if saved.head.task else []
   return results[0], page, said
 

@@ -101,7 +101,8 @@ def test_the_onnx_script_needs_no_plmx_and_agrees_with_it(head, tmp_path, monkey
       dict(zip(toys.LABELS, want["logits"], strict=True)), abs=1e-5
     )
   elif head == "tagging":
-    tags = [toys.LABELS[n] for n in want["logits"][[1, 2, *range(4, 10)]].argmax(-1)]
+    (want,) = model.run([Row(model.tokenizer.backend.encode(texts[1]).ids, [0] * 10)])
+    tags = [toys.LABELS[n] for n in want["logits"][1:9].argmax(-1)]
     assert pair["tags"] == [list(tagged) for tagged in zip("abcdefgh", tags, strict=True)]
   else:
     scores = want["start_logits"][4:10, None] + want["end_logits"][4:10]

@@ -44,7 +44,11 @@ SETTINGS = {
     may_change=True,
   ),
   "log_every": Setting(
-    int, 50, "Steps between lines of metrics.jsonl, which hold the means over those steps.", at_least(1), may_change=True
+    int,
+    50,
+    "Steps between lines of metrics.jsonl, which hold the means over those steps.",
+    at_least(1),
+    may_change=True,
   ),
   "eval_every": Setting(
     int,

@@ -23,47 +23,51 @@ LONGEST_ANSWER = 30  # In tokens.
 MENTION = re.compile(r"\[\[([^|\]]+)\|([^\]]+)\]\]")
 
 
-class Tagger:
-  """Reads a text as the model was trained to: as words, with a space between them."""
+class Words:
+  """A tagger's row. As in training, the model reads the text's words with a space between them."""
 
-  def __init__(self, folder: Path, head: dict[str, Any], text: str) -> None:
-    self._rules, self._labels = runpy.run_path(str(folder / "tagging.py")), head["labels"]
+  def __init__(self, folder: Path, head: dict, text: str, tokenizer: Any, filler: int) -> None:
+    self._rules = runpy.run_path(str(folder / "tagging.py"))
+    self._labels, self._text = head["labels"], text
     units = head["options"].get("units")
-    # No rule finds such words, so the caller has put spaces between them.
-    self._text, self._spans = text, self._rules["cut"](text, "spaces" if units == "given" else units)
-    self.words = [unicodedata.normalize("NFC", text[a:b]).strip() for a, b in self._spans]
-    self._ends = np.cumsum([len(word) + 1 for word in self.words]) - 1
-    self.read = " ".join(self.words)
-
-  def moved(self, offset: int) -> int:
-    """From a character of the text to the first of its word in what the model reads."""
-    word = np.searchsorted([end for _, end in self._spans], offset, "right")
-    return int(self._ends[word]) - len(self.words[word])
+    # No rule finds "given" words, so the caller has put spaces between them.
+    self._spans = self._rules["cut"](text, "spaces" if units == "given" else units)
+    self._words = [unicodedata.normalize("NFC", text[a:b]).strip() for a, b in self._spans]
+    row = tokenizer.encode(" ".join(self._words))
+    owners, every_word = self._owners(row), np.arange(len(self._words))
+    # A word that the tokenizer deletes, such as a zero-width space, still needs its tag.
+    lost = np.setdiff1d(every_word, owners)
+    at = np.searchsorted(owners, lost)
+    self.ids, self.type_ids = np.insert(row.ids, at, filler), np.insert(row.type_ids, at, 0)
+    self._firsts = np.searchsorted(np.insert(owners, at, lost), every_word)
 
   def _owners(self, row: Any) -> Any:
     """The word of each token. Special tokens stand before and after every word."""
-    owners = np.searchsorted(self._ends, [start for start, _ in row.offsets], "right")
+    ends = np.cumsum([len(word) + 1 for word in self._words]) - 1
+    owners = np.searchsorted(ends, [start for start, _ in row.offsets], "right")
     is_text = np.array([part is not None for part in row.sequence_ids])
-    return np.where(is_text, owners, np.where(is_text.cumsum() > 0, len(self.words), -1))
+    return np.where(is_text, owners, np.where(is_text.cumsum() > 0, len(ends), -1))
 
-  def filled(self, row: Any, filler: int) -> tuple[list[int], list[int], Any]:
-    """The ids and types with a token for each word that has none, and where every word starts."""
-    owners = self._owners(row)
-    lost = np.setdiff1d(np.arange(len(self.words)), owners)
-    at = np.searchsorted(owners, lost)
-    firsts = np.searchsorted(np.insert(owners, at, lost), np.arange(len(self.words)))
-    return np.insert(row.ids, at, filler).tolist(), np.insert(row.type_ids, at, 0).tolist(), firsts
+  def char_to_token(self, offset: int, part: int) -> int | None:
+    word = np.searchsorted([end for _, end in self._spans], offset, "right")
+    return self._firsts[word] if word < len(self._firsts) else None
 
   def result(self, logits: Any) -> dict[str, Any]:
+    logits = logits[self._firsts]
     tags, rules = [self._labels[n] for n in logits.argmax(-1)], self._rules
     scores = 1 / np.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
     marked = [f"S-{tag}" for tag in tags] if rules["mark_no_spans"](self._labels) else tags
     found = rules["spelt_out"](rules["entities"](marked), self._text, self._spans, scores)
-    return {"entities": found, "tags": [list(pair) for pair in zip(self.words, tags, strict=True)]}
+    return {"entities": found, "tags": [list(pair) for pair in zip(self._words, tags, strict=True)]}
+
+
+def padded(rows: list, value: int = 0) -> Any:
+  longest = max(map(len, rows))
+  return np.array([[*row, *[value] * (longest - len(row))] for row in rows], np.int64)
 
 
 def entity_inputs(folder: Path, width: int, marked: list[list[str]], rows: list) -> dict[str, Any]:
-  mask = np.zeros((len(rows), len(rows[0])), np.int64)
+  mask = padded([[0] * len(row.ids) for row in rows])
   vectors = np.zeros((*mask.shape, width), np.float32)
   numbers = {}
   if (folder / "entities").is_dir():
@@ -87,6 +91,7 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
   tokenizer_file = "plain_tokenizer.json" if is_plain else "tokenizer.json"
   tokenizer = tokenizers.Tokenizer.from_file(str(folder / tokenizer_file))
   tokenizer.encode_special_tokens = is_plain
+  tokenizer.no_padding()
   if pooling := about["pooling"]:
     prompt = pooling.get("prompts", {}).get(pooling.get("default_prompt_name"), "")
     texts = [prompt + text for text in texts]
@@ -94,35 +99,42 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
       side = special.get("truncation_side", "right")
       tokenizer.enable_truncation(pooling["max_length"], direction=side)
   whole = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-  tokenizer.enable_padding(pad_id=whole.token_to_id(special["pad_token"]))
-  parts = marked = [[text] if pooling else text.split("\t", 1) for text in texts]
+  pad_id = whole.token_to_id(special["pad_token"])
+  kind, labels = about["head"]["kind"], about["head"]["labels"]
+  takes_pairs = not pooling and kind != "tagging"
+  parts = marked = [text.split("\t", 1) if takes_pairs else [text] for text in texts]
   entities = about["model"].get("entities", {"layout": "off"})
   if has_entities := entities["layout"] != "off":
     parts = [[MENTION.sub(r"\2", part) for part in text] for text in marked]
-  rows = tokenizer.encode_batch([tuple(part) if len(part) == 2 else part[0] for part in parts])
-  if len(rows[0]) > about["max_length"]:
-    sys.exit(f"A text has {len(rows[0])} tokens, but the model takes {about['max_length']}.")
+  rows: list
+  if kind == "tagging":
+    filler = whole.token_to_id(special.get("unk_token") or special["pad_token"])
+    rows = [Words(folder, about["head"], text, tokenizer, filler) for (text,) in parts]
+  else:
+    rows = tokenizer.encode_batch([tuple(part) if len(part) == 2 else part[0] for part in parts])
+  if (longest := max(len(row.ids) for row in rows)) > about["max_length"]:
+    sys.exit(f"A text has {longest} tokens, but the model takes {about['max_length']}.")
   inputs = {
-    "input_ids": np.array([row.ids for row in rows], np.int64),
-    "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
-    "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
+    "input_ids": padded([row.ids for row in rows], pad_id),
+    "attention_mask": padded([[1] * len(row.ids) for row in rows]),
+    "token_type_ids": padded([row.type_ids for row in rows]),
   }
   if has_entities:
     inputs |= entity_inputs(folder, entities["width"], marked, rows)
   session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
   names = [output.name for output in session.get_outputs()]
   outputs = dict(zip(names, session.run(names, inputs), strict=True))
-  kind, labels = about["head"]["kind"], about["head"]["labels"]
   results = []
   for n, row in enumerate(rows):
     found = {name: array[n] for name, array in outputs.items()}
+    if kind == "tagging":
+      results.append(row.result(found["logits"]))
+      continue
     words = [i for i, part in enumerate(row.sequence_ids) if part is not None]
     masks = [i for i in words if row.tokens[i].strip() == special.get("mask_token")]
     result: dict[str, Any]
     if kind == "sequence":
       result = {"logits": dict(zip(labels or ["value"], found["logits"].tolist(), strict=True))}
-    elif kind == "tagging":
-      result = {"tags": [[row.tokens[i], labels[found["logits"][i].argmax()]] for i in words]}
     elif kind == "span":
       inside = [i for i in words if row.sequence_ids[i] == len(parts[n]) - 1]
       spans = [(i, j) for i in inside for j in inside if 0 <= j - i < LONGEST_ANSWER]
