@@ -21,8 +21,9 @@ def test_the_main_job_prints_its_plan_and_its_result(toy_corpus, tmp_path, capsy
     capsys, "--config", "experiments/bert_tiny.py", *SMALL, f"--config.data.path={toy_corpus}"
   )
   assert status == 0 and result["step"] == 2 and (tmp_path / "runs/bert_tiny/result.json").exists()
-  for words in ("Attention: xla", "passes over", "will take about", "tokens/s", "MFU", "wait"):
+  for words in ("Training a new bert", "passes over", "will take about", "tokens/s", "Next: "):
     assert words in log
+  assert "kernel" not in log.lower() and "Attention" not in log
 
 
 def test_bench_reports_speed_and_memory(toy_corpus, capsys):

@@ -110,6 +110,21 @@ def test_the_onnx_script_needs_no_plmx_and_agrees_with_it(head, tmp_path, monkey
     assert pair["answer"] == " ".join("cdefgh"[start : end + 1])
 
 
+@pytest.mark.parametrize("units", ["words", "characters", "chinese_words"])
+def test_the_onnx_script_finds_the_entities_that_plmx_finds(units, tmp_path):
+  support.need("onnxruntime")
+  model = Model(toys.model(Head("tagging", toys.LABELS, "tag", {"units": units, "seq_len": 32})))
+  model.export(tmp_path, "onnx")
+  texts = ["  ab, c  de\u0301 \u200b fgh!", "北京大学 a 서울에서 bad", "m"]
+  done = support.python(tmp_path / "run.py", *texts)
+  assert done.returncode == 0, done.stderr
+  found = [json.loads(line)["entities"] for line in done.stdout.splitlines()]
+  wanted = [one["entities"] for one in model.predict(texts)]
+  assert sum(map(len, wanted)) > 2
+  for got, want in zip(found, wanted, strict=True):
+    assert got == [entity | {"score": pytest.approx(entity["score"], abs=1e-5)} for entity in want]
+
+
 def test_orbax_alone_restores_an_export_and_plmx_gets_the_whole_model_back(tmp_path):
   model = toys.model(toys.HEADS["sequence"], Pooling("first_last_mean", True, 20))
   export(model, "orbax", tmp_path)

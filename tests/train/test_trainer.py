@@ -7,7 +7,6 @@ import pytest
 import plmx
 from plmx.checkpoints.layout import steps_in
 from plmx.train import memory
-from plmx.train.progress import Progress
 from plmx.train.trainer import Trainer, make_task
 from tests import support
 from tests.train import toy_tasks
@@ -55,11 +54,16 @@ def test_hooks_survive_sharding_accumulation_and_a_change_of_both(tmp_path, task
   np.testing.assert_allclose(support.history(tmp_path, "loss"), by_hand(loss), rtol=1e-5)
 
 
-def test_steps_that_are_queued_ahead_keep_their_own_metrics(tmp_path, monkeypatch):
-  shown = []
-  monkeypatch.setattr(Progress, "show", lambda _, step, loss, *rest: shown.append((step, loss)))
-  plmx.run(toy_config(toy_tasks.Remembering, log_every=50), tmp_path)
-  np.testing.assert_allclose(shown, list(enumerate(by_hand(remembering), 1)), rtol=1e-5)
+def test_a_line_has_the_means_of_its_steps_even_if_the_run_stopped_among_them(tmp_path):
+  """Between two lines, steps are queued ahead."""
+  config, losses = toy_config(toy_tasks.Remembering, log_every=50), by_hand(remembering)
+  plmx.run(config, tmp_path / "whole")
+  plmx.run(support.changed(config, stop_at_step=3), tmp_path / "parts")
+  plmx.run(config, tmp_path / "parts")
+  assert len(losses) > 3
+  for name in ("whole", "parts"):
+    logged = support.history(tmp_path / name, "loss")
+    np.testing.assert_allclose(logged, [losses[0], np.mean(losses[1:])], rtol=1e-5)
 
 
 def test_a_tasks_config_is_frozen_and_keeps_a_users_own_values():

@@ -98,7 +98,7 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
     if pooling["max_length"]:
       side = special.get("truncation_side", "right")
       tokenizer.enable_truncation(pooling["max_length"], direction=side)
-  whole = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+  whole: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
   pad_id = whole.token_to_id(special["pad_token"])
   kind, labels = about["head"]["kind"], about["head"]["labels"]
   takes_pairs = not pooling and kind != "tagging"
@@ -106,7 +106,7 @@ def run(folder: Path, texts: list[str]) -> list[dict[str, Any]]:
   entities = about["model"].get("entities", {"layout": "off"})
   if has_entities := entities["layout"] != "off":
     parts = [[MENTION.sub(r"\2", part) for part in text] for text in marked]
-  rows: list
+  rows: Any
   if kind == "tagging":
     filler = whole.token_to_id(special.get("unk_token") or special["pad_token"])
     rows = [Words(folder, about["head"], text, tokenizer, filler) for (text,) in parts]
