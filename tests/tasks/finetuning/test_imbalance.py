@@ -16,7 +16,7 @@ def first_loss_and_logits(kind, records, folder, weights):
   """The loss of one batch that holds all of the records, and the logits that it came from."""
   path = str(support.write_jsonl(folder / "all.jsonl", records))
   config = toys.config(kind, folder, data__path=path, task__class_weights=weights, steps=1)
-  config = support.changed(config, model__init_std=0.5, batch_size=len(records))
+  config = support.changed(config, model__init_std=0.5, batch_size=len(records), data__seq_len=64)
   trainer = Trainer(*make_task(config))
   state, frozen = trainer.init()
   task = trainer.task
