@@ -9,10 +9,17 @@ test manual: export MALLOC_ARENA_MAX = 1
 test manual: export MALLOC_MMAP_MAX_ = 0
 test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 
+# Model-written, in the manner of the sample, which has none of them.
+DEMO_TEXTS = 'Return True if the folder is empty, and [MASK] otherwise.' \
+	'Raise an [MASK] if the name is too long.' \
+	'The size must [MASK] a positive integer.' \
+	'Return a [MASK] of all the open files.'
+
 .PHONY: demo test manual lint docs oracles tpu cuda
 
 demo: $(VENV)/.plmx
-	$(BIN)/python -m plmx.main --config experiments/nezha_tiny.py
+	$(BIN)/python -m plmx.main --config experiments/demo.py
+	printf '%s\n' $(DEMO_TEXTS) | $(BIN)/plmx predict runs/demo --task masked_lm --data -
 
 test: $(VENV)/.test
 	PLMX_TRANSFORMERS4=$(abspath $(wildcard $(VENV)/transformers4)) $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -78,12 +78,18 @@ def _changed_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def run_predict(arguments: Namespace) -> Any:
-  """Print a fine-tuned model's prediction for each example of a file, in order."""
+  """Print a model's prediction for each example of a file, in order."""
+  from plmx.inference.fill import fill_file
   from plmx.inference.model import load
   from plmx.inference.predict import Predictor
 
   model = load(arguments.model, **_own_code(arguments))
-  predictor = Predictor(model, arguments.task, _changed_settings(arguments))
+  changes = _changed_settings(arguments)
+  if arguments.task == "masked_lm":
+    if changes:
+      raise Error(f"--{min(changes).partition('.')[2]} means nothing to masked_lm. Leave it out.")
+    return fill_file(model, arguments.data, _file_options(arguments))
+  predictor = Predictor(model, arguments.task, changes)
   return predictor.predict_file(arguments.data, _file_options(arguments))
 
 

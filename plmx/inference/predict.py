@@ -41,8 +41,8 @@ def _kind_of(model: "Model", task: str | None) -> type[Kind]:
   # A model's files must never name code to run, so only the caller can give `module:name`.
   if name is None or (task is None and plugins.is_custom(name)) or name == "pretrain":
     raise Error(
-      f"{source} has no head for a task (its head is {head.kind}). A language model is scored by "
-      "`plmx evaluate --task masked_lm`. For anything else, fine-tune it first, as in "
+      f"{source} has no head for a task (its head is {head.kind}). For a language model, add "
+      "`--task masked_lm`. For anything else, fine-tune it first, as in "
       f"python -m plmx.main --config finetune:classify --config.init_from={source}"
     )
   kind = plugins.load("The task", name, FINE_TUNING)

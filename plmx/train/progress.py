@@ -117,6 +117,11 @@ class Progress:
     if not self._bar.disable:
       self._bar.start()
 
+  def estimate(self, step: int, seconds: float) -> None:
+    """From the time of the second step, since the first also warms the devices up."""
+    if step == self._first + 2 and step < self._last and not self._has_estimated:
+      log.info(f"The run will take about {duration(seconds * (self._last - self._first))}.")
+
   def show(self, step: int, loss: float, throughput: Throughput, logged: bool) -> None:
     rates = throughput.rates()
     left = duration((self._last - step) * rates["step_seconds"])
@@ -129,8 +134,6 @@ class Progress:
       f"input wait {rates['input_wait_fraction']:.0%}",
       f"{left} left",
     ]
-    if step == self._first + 1 and step < self._last and not self._has_estimated:
-      log.info(f"At the pace of the first step, the run will take about {left}.")
     self._bar.update(self._line, completed=step, description="  ".join(parts))
     if logged and self._bar.disable:
       log.info("  ".join(parts))

@@ -234,7 +234,7 @@ def _train(
       asked_to_save, asked_to_stop = interruptions.poll()
       stops = step == last or asked_to_stop
       saves = due.checkpoint or asked_to_save or stops
-      pauses = due.logging or saves or step == first + 1 or step in profiler.switches_at
+      pauses = due.logging or saves or step <= first + 2 or step in profiler.switches_at
 
       # Unless the loop pauses, it reads the metrics of the step before, so the devices never idle.
       while len(queued) > (0 if pauses else 1):
@@ -242,6 +242,7 @@ def _train(
         metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
         timed_from, timed_until = timed_until, clock()
         throughput.add(inputs, timed_until - timed_from, waiting)
+        progress.estimate(done, timed_until - timed_from)
         in_a_row, skipped = metrics.pop("skipped_in_a_row"), metrics["skipped_steps"]
         faults.check_skipped(done, in_a_row, skipped, config.steps, config.model.dtype)
         interval.add(metrics)

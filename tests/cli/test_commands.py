@@ -11,7 +11,7 @@ from tests import support
 
 SMALL = [
   *("--config.model.num_layers=1", "--config.model.hidden_size=16", "--config.mesh.data=1"),
-  *("--config.data.seq_len=24", "--config.batch_size=8", "--config.steps=2"),
+  *("--config.data.seq_len=24", "--config.batch_size=8", "--config.steps=3"),
 ]
 
 
@@ -20,7 +20,7 @@ def test_the_main_job_prints_its_plan_and_its_result(toy_corpus, tmp_path, capsy
   status, (result,), log = support.command(
     capsys, "--config", "experiments/bert_tiny.py", *SMALL, f"--config.data.path={toy_corpus}"
   )
-  assert status == 0 and result["step"] == 2 and (tmp_path / "runs/bert_tiny/result.json").exists()
+  assert status == 0 and result["step"] == 3 and (tmp_path / "runs/bert_tiny/result.json").exists()
   for words in ("Training a new bert", "passes over", "will take about", "tokens/s", "Next: "):
     assert words in log
   assert "kernel" not in log.lower() and "Attention" not in log

@@ -1,4 +1,4 @@
-"""`plmx evaluate --task masked_lm`."""
+"""`--task masked_lm`, in `plmx evaluate` and `plmx predict`."""
 
 import numpy as np
 import pytest
@@ -88,3 +88,23 @@ def test_a_mistake_is_named(head, text, flags, words, tmp_path, capsys):
   flags = "--task=masked_lm", "--data", tmp_path / "text.txt", *flags
   status, _, log = support.command(capsys, "evaluate", tmp_path / "model", *flags)
   assert status == 2 and words in log
+
+
+def test_predict_fills_each_mask_as_transformers_does(tmp_path, capsys):
+  torch, transformers = support.need("torch"), support.need("transformers")
+  export(toys.model(toys.HEADS["masked_lm"]), "hf", tmp_path / "model")
+  model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "model")
+  tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+  texts = ["a, [MASK] cab", "fig ace", "[MASK] dead [MASK]"]
+  (tmp_path / "texts.txt").write_text("\n".join(texts))
+  flags = "--task=masked_lm", "--data", tmp_path / "texts.txt"
+  _, results, _ = support.command(capsys, "predict", tmp_path / "model", *flags)
+  assert [result["line"] for result in results] == [1, 2, 3]
+  for text, result in zip(texts, results, strict=True):
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    with torch.no_grad():
+      best = model(ids).logits[ids == tokenizer.mask_token_id].softmax(-1).topk(5)
+    assert np.reshape(result["scores"], (-1, 5)) == pytest.approx(best.values.numpy(), abs=1e-4)
+    for token in tokenizer.convert_ids_to_tokens(best.indices[:, 0].tolist()):
+      text = text.replace("[MASK]", token, 1)
+    assert result["filled"] == text
