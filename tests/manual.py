@@ -27,7 +27,7 @@ FLAGS = {
 }
 # What a page takes for granted, since another page made it.
 BEFORE = {
-  "finetuning.md": [
+  "results.md": [
     "plmx tokenizer pages.jsonl --kind unigram --vocab_size 2000 --output unigram",
     "plmx prepare pages.jsonl --tokenizer unigram --output corpus",
     "python -m plmx.main --config transe --config.data.path=graph",
