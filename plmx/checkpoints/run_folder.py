@@ -233,9 +233,9 @@ class Checkpoints:
       texts={layout.UNLOGGED: unlogged} if unlogged else {},
     )
 
-  def unlogged(self, step: int) -> bytes | None:
+  def unlogged(self, step: int) -> str:
     """What was saved under that name. A checkpoint of the first release has none."""
-    return storage.read(self._store.path(step) / layout.UNLOGGED)
+    return (storage.read(self._store.path(step) / layout.UNLOGGED) or b"").decode()
 
   def restore(self, step: int, state_shapes: State, frozen: Tree) -> tuple[State, Tree]:
     if jax.tree.leaves(frozen):

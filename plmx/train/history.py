@@ -37,7 +37,7 @@ def read_history(workdir: Path) -> list[dict[str, Any]]:
 class Interval:
   """The steps since the last line. A checkpoint keeps it, so that resuming changes no mean."""
 
-  def __init__(self, stored: bytes | None = None) -> None:
+  def __init__(self, stored: str = "") -> None:
     self._sums: dict[str, tuple[float, int]] = {}  # With the number of their terms.
     self._latest: Mapping[str, float] = {}
     if stored:

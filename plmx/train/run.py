@@ -213,7 +213,7 @@ def _train(
       writer.write_scalars(0, evaluation.scores, evaluation.plots)
       best.offer(0, state.params, evaluation.scores)
 
-    unlogged = hosts.on_leader(lambda: checkpoints.unlogged(first) if first else None)
+    unlogged = hosts.on_leader(lambda: checkpoints.unlogged(first) if first else "")
     interval, result = Interval(unlogged), None
     batches = stack.enter_context(contextlib.closing(trainer.prefetch(range(first, last))))
     throughput = Throughput(config.batch_size, trainer.peak_step_seconds)

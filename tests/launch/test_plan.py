@@ -153,7 +153,8 @@ def test_the_bundle_runs_by_itself_and_pins_what_is_installed(project, tmp_path,
   said = subprocess.check_output([sys.executable, "-Pc", script], cwd=tmp_path, env=env, text=True)
   assert f"{tmp_path}/plmx/launch" in said
   needed = code.files[bundle.REQUIREMENTS].decode().lower().split()
-  assert {"jax[tpu]", "pyyaml", "rjieba"} < set(needed) and "pytest" not in needed
+  names = {line.partition(">")[0] for line in needed}
+  assert {"jax[tpu]", "pyyaml", "rjieba"} < names and "pytest" not in names
   assert pins.main(tmp_path / bundle.PINS) == 0
   (tmp_path / bundle.PINS).write_text("jax==0.1\n")
   assert pins.main(tmp_path / bundle.PINS) == 2 and "jax changed" in capsys.readouterr().err

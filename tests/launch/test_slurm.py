@@ -53,7 +53,7 @@ def slurm(tmp_path):
   env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "JAX_NUM_CPU_DEVICES": "1"}
   # Slurm resolves even 127.0.0.1 only if the host has one more address.
   daemons = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; slurmctld -D & slurmd -D & "
-  daemons += "echo; read _; kill $(jobs -p); wait"
+  daemons += "echo; read _; kill $(jobs -p); sleep 2; kill -9 $(jobs -p)"  # A stuck job holds one.
   with (
     open(tmp_path / "daemons.log", "w") as log,
     subprocess.Popen(

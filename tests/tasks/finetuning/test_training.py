@@ -66,6 +66,7 @@ def test_devices_accumulation_and_a_resume_change_nothing(tmp_path):
   whole = plmx.run(config, tmp_path / "one")
   plmx.run(support.changed(config, stop_at_step=2), tmp_path / "four")
   parts = plmx.run(support.changed(config, mesh__data=4, microbatch_size=2), tmp_path / "four")
+  assert parts.pop("warning", None) == whole.pop("warning", None)
   assert parts == pytest.approx(whole, rel=1e-3) and parts["eval/examples"] == 37
   losses = [support.history(tmp_path / name, "loss") for name in ("one", "four")]
   np.testing.assert_allclose(*losses, rtol=1e-3)
