@@ -1,4 +1,4 @@
-"""Unsupervised PromCSE (arXiv 2203.06875). Result: not measured.
+"""Unsupervised PromCSE (arXiv 2203.06875). docs/results.md has a short run of simcse.
 
 python -m plmx.main --config experiments/promcse_unsupervised.py \
   --config.data.path=wiki1m_for_simcse.txt --config.data.eval_path=STSBenchmark/sts-dev.csv

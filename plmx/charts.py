@@ -12,7 +12,8 @@ _STRETCHES = 1000  # More than a picture has pixels across.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 img { width: 24rem; max-width: 100% }
-td { padding: 0.1rem 1.5rem 0.1rem 0; border-bottom: 1px solid #ddd; overflow-wrap: anywhere }
+td { padding: 0.1rem 1.5rem 0.1rem 0; border-bottom: 1px solid #ddd; overflow-wrap: break-word;
+  max-width: 48rem }
 table { border-collapse: collapse }
 summary { cursor: pointer; font-weight: 600; margin: 0.8rem 0 }
 .warning { background: #fdecea; border-left: 4px solid #c62828; padding: 0.6rem 1rem }

@@ -12,8 +12,9 @@ _CONTEXT, _LONGEST_TEXT = 200, 1000  # In characters.
 _STYLE = """<style>
 .matrix td, .matrix th { padding: 0.2rem 0.6rem; text-align: right; border: 1px solid #ddd }
 .mistake { margin: 1rem 0; padding-left: 0.8rem; border-left: 3px solid #ddd }
-.mistake th { width: 6rem; text-align: left; vertical-align: top; color: #555; font-weight: normal }
-.mistake td { border: 0; white-space: pre-wrap }
+.mistake th { min-width: 5rem; padding-right: 1rem; white-space: nowrap; text-align: left;
+  vertical-align: top; color: #555; font-weight: normal }
+.mistake td { border: 0; white-space: pre-wrap; overflow-wrap: anywhere }
 .place { color: #555; font-size: 0.85em; overflow-wrap: anywhere }
 mark { background: #cdebd3 } mark.wrong { background: #fbc9c4 }
 mark small { margin-left: 0.3em; color: #444 }

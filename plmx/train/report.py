@@ -55,7 +55,8 @@ def _change(name: str, columns: Columns, result: Mapping[str, Any]) -> charts.Fi
   first_step, before = min(firsts, key=lambda point: point[0], default=(step, None))
   if first_step >= step:
     return charts.Figure(name, after, note)
-  note += f"; before: step {int(first_step):,}"
+  is_held_out = f"eval/{name}" in columns and columns[f"eval/{name}"][0, 0] == first_step
+  note += f"; before: {'' if is_held_out else 'in training, '}at step {int(first_step):,}"
   return charts.Figure(name, f"{summary.rounded(before)} → {after}", note)
 
 
