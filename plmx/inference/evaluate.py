@@ -28,7 +28,7 @@ from plmx.errors import Error
 from plmx.inference import masked_lm, report
 from plmx.inference.model import Model, load
 from plmx.inference.predict import Predictor
-from plmx.inference.search import CrossEncoder, score_search, vectors_of
+from plmx.inference.search import CrossEncoder, can_rerank, score_search, vectors_of
 from plmx.models.pooling import Pooling
 from plmx.models.transe import TransE
 
@@ -112,8 +112,9 @@ def _is_cross_encoder(request: Request) -> bool:
   return reads_pairs and not saved.pooling and not request.pooling
 
 
-def _embedder(request: Request, texts: Sequence[str]) -> tuple[Model, Pooling]:
-  if _is_cross_encoder(request):
+def _embedder(request: Request, texts: Sequence[str], has_fit_head: bool) -> tuple[Model, Pooling]:
+  """With a head that could do the job itself, the user may have meant that head."""
+  if has_fit_head:
     raise Error(
       f"{request.source} scores texts with a head, as a cross-encoder does, and was not trained to "
       "embed them. To score that head, give one labelled file and leave out --task. To embed with "
@@ -127,7 +128,9 @@ def _embedder(request: Request, texts: Sequence[str]) -> tuple[Model, Pooling]:
 def _score_retrieval(request: Request) -> Outcome:
   """How well an embedding finds the relevant documents."""
   collection = Collection(request.data, "test", request.options.encoding)
-  model, pooling = _embedder(request, [text for pair in collection.pairs for text in pair])
+  texts = [text for pair in collection.pairs for text in pair]
+  has_fit_head = _is_cross_encoder(request) and can_rerank(request.load().head)
+  model, pooling = _embedder(request, texts, has_fit_head)
   judge = CrossEncoder(load(request.rerank)) if request.rerank else None
   return Outcome(*score_search(model, pooling, collection, judge, request.rerank_top))
 
@@ -139,7 +142,7 @@ def _score_similarity(request: Request) -> Outcome:
   if gives_scores and not Path(request.data).is_dir():
     log.info(f"{request.source} is a cross-encoder, so its head scores each pair.")
     return _score_head("regress", request)
-  model, pooling = _embedder(request, benchmark.texts)
+  model, pooling = _embedder(request, benchmark.texts, _is_cross_encoder(request))
   vectors = np.concatenate([*vectors_of(model, pooling, benchmark.texts, pooling.prompt())])
   return Outcome(benchmark.score(vectors), benchmark.review(vectors), benchmark.plots(vectors))
 

@@ -15,6 +15,7 @@ from plmx.errors import Error
 from plmx.inference.batching import blocks
 from plmx.inference.model import Model, warn_of_cuts
 from plmx.inference.predict import Predictor
+from plmx.models.heads import Head
 from plmx.models.pooling import Pooling
 
 _NO_AND_YES = (("0", "1"), ("false", "true"), ("label_0", "label_1"), ("no", "yes"))
@@ -36,13 +37,18 @@ def texts_at(texts: Iterable[str], numbers: Numbers[int]) -> dict[int, str]:
   return {number: text for number, text in enumerate(texts) if number in numbers}
 
 
+def can_rerank(head: Head) -> bool:
+  labels = tuple(sorted(label.lower() for label in head.labels))
+  reads_pairs = head.kind == "sequence" and head.options.get("num_texts") != 1
+  return reads_pairs and (len(labels) == 1 or labels in _NO_AND_YES)
+
+
 class CrossEncoder:
   """A model whose head says how well a document suits a query."""
 
   def __init__(self, model: Model) -> None:
-    head, labels = model.head, tuple(label.lower() for label in model.head.labels)
-    reads_pairs = head.kind == "sequence" and head.options.get("num_texts") != 1
-    if not reads_pairs or (len(labels) != 1 and tuple(sorted(labels)) not in _NO_AND_YES):
+    labels = tuple(label.lower() for label in model.head.labels)
+    if not can_rerank(model.head):
       raise Error(
         f"{model.saved.source} is no cross-encoder: its head must give a pair of texts one score, "
         "or the labels 0 and 1. Train one with --config finetune:rerank."

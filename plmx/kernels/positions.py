@@ -101,8 +101,9 @@ Relative = Sinusoids | LearnedDistances | DistanceBiases | DistanceVectors | Non
 
 def rotary_turns(length: int, width: int, base: float) -> Float[np.ndarray, "2 N J"]:
   """The cosines and sines for `rotated`. XLA would compute them anew for every head and layer."""
-  frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-  angles = np.arange(length, dtype=np.float32)[:, None] * frequencies  # As the authors round them.
+  # Each step is rounded as the authors round it, since far positions multiply any difference.
+  frequencies = 1 / (base ** (np.arange(0, width, 2) / width)).astype(np.float32)
+  angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
   return np.stack([np.cos(angles), np.sin(angles)])
 
 

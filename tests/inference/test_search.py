@@ -88,6 +88,13 @@ def test_reranking_sorts_the_top_by_the_cross_encoder(folder, scores, capsys, mo
   assert status == 2 and "is no cross-encoder" in log
 
 
+def test_a_classifier_that_cannot_rerank_searches_by_its_mean(folder, tmp_path, capsys):
+  export(toys.model(toys.HEADS["sequence"]), "hf", tmp_path / "model")
+  command = "evaluate", tmp_path / "model", "--task=retrieval", "--data", folder
+  status, found, _ = support.command(capsys, *command)
+  assert status == 0 and found == support.command(capsys, *command, "--pooling=mean")[1]
+
+
 def test_a_beir_folder_and_a_file_of_documents_train_on_their_pairs(folder, tmp_path):
   def pairs(path, **changes):
     config = plmx.get_config("embedder")

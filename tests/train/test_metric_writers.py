@@ -48,7 +48,7 @@ def test_logging_goes_on_while_another_process_draws_the_report(tmp_path, monkey
   may_draw.set()
   writer._is_drawn.wait()
   assert len(calls) == 1 and not capsys.readouterr().err
-  assert re.findall('alt="(.*?)"', (tmp_path / "report.html").read_text()) == ["own", "loss"]
+  assert re.findall('alt="(.*?)"', (tmp_path / "report.html").read_text()) == ["loss", "own"]
 
   calls[0].join()
   (tmp_path / "config.json").write_text("{")

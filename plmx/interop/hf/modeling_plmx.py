@@ -41,7 +41,7 @@ def _sinusoid(positions, width):
 
 def _rotated(x, positions, base):
   half = x.shape[-1] // 2
-  frequencies = base ** (-torch.arange(half, device=x.device) / half)
+  frequencies = 1 / base ** (torch.arange(half, device=x.device) / half)
   angles = positions[..., None, None] * frequencies
   cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, -1)
   return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
