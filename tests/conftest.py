@@ -23,7 +23,7 @@ _QUICK = (
   "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
   "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
 )
-_FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK}
+_FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK, "0.12": _QUICK}
 os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them in cycles.
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.

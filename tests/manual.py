@@ -68,7 +68,7 @@ def has_compiler(words):
 
 def place_made_by(words):
   if words[0] == "python":
-    return f"runs/{experiment_name(value_of('--config', words))}"
+    return value_of("--workdir", words) or f"runs/{experiment_name(value_of('--config', words))}"
   return value_of("--output", words)
 
 

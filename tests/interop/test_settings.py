@@ -238,7 +238,7 @@ def test_markers_stay_whole_and_a_typed_separator_stays_text(embedder, tmp_path)
   backend.save(str(folder / "tokenizer.json"))
   model = plmx.load(folder)
   assert model.tokenizer.encode_plain(["[E1] [SEP]"])[0].tokens == ["[E1]", "[", "[UNK]", "]"]
-  typed, spelt = model.embed(["a [SEP] a", "a [ SEP ] a"])
+  typed, spelt = (model.embed([text]) for text in ("a [SEP] a", "a [ SEP ] a"))
   np.testing.assert_array_equal(typed, spelt)
   # A run that lists no markers was trained on their spelling.
   change(folder, {CONFIG: {"tokenizer_class": "PreTrainedTokenizerFast"}, "model.json": {}})
