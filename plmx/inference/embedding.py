@@ -40,7 +40,7 @@ def vectors(
       return pool(pooling, states, is_own, class_positions, params)
 
     segments = jnp.arange(batch.class_positions.shape[1]) + 1
-    return jax.vmap(of_segment, (0, 1), 1)(segments, batch.class_positions)
+    return jax.vmap(of_segment, (0, 1), 1)(segments, jnp.asarray(batch.class_positions))
 
 
 def plan_rows(

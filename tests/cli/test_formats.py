@@ -41,7 +41,7 @@ def model(tmp_path_factory):
   return folder / "run"
 
 
-@pytest.mark.parametrize("seed, form", enumerate(saving.FORMATS))
+@pytest.mark.parametrize("seed, form", list(enumerate(saving.FORMATS)))
 def test_every_command_gets_the_records_that_were_saved(model, tmp_path, capsys, seed, form):
   rng, encoding = np.random.default_rng(seed), "gb18030" if "gb18030" in form else "utf-8"
   texts, others = ([random_text(rng) for _ in range(8)] for _ in range(2))
