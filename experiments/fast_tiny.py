@@ -2,7 +2,7 @@
 
 python -m plmx.main --config experiments/fast_tiny.py
 
-docs/recipes.md has its loss, and each setting's share of the gain.
+docs/results.md has its loss, and each setting's share of the gain.
 """
 
 from plmx.config import defaults

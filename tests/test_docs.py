@@ -13,11 +13,21 @@ def test_the_config_page_is_current():
   assert page.strip() == "\n".join(reference.lines()), "Run `make docs`."
 
 
+def anchors(page):
+  headings = re.findall(r"^#+ (.*)", page.read_text("utf-8").lower(), re.M)
+  return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
   readme, *manual = pages.PAGES
   for page in [*pages.PAGES, ROOT / "WORKSPACE.md"]:
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
-      assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+      target = page.parent / name if name else page
+      assert target.exists() and (not anchor or anchor in anchors(target)), (
+        page.name,
+        name,
+        anchor,
+      )
   assert [
     p.name for p in manual if f"docs/{p.name}" not in readme.read_text(encoding="utf-8")
   ] == []
