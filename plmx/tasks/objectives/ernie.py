@@ -153,7 +153,8 @@ class EntityDenoising(Extension):
       random = RowRandom.of(0, batch["keys"])
       draws = random.uniform("entity fate", self._slots)  # The name is hashed into the draws.
       corruptions = np.where(is_scored, np.digitize(draws, [_REPLACED, _REPLACED + _MASKED]), -1)
-      others = np.append(candidates, -1)[random.below("entity", len(candidates), self._slots)]
+      or_none = np.append(candidates, np.int64(-1))
+      others = or_none[random.below("entity", len(candidates), self._slots)]
       shown = np.select([corruptions == 0, corruptions == 1], [others, -1], entities)
       targets = np.searchsorted(candidates, entities)
       batch |= {"mention_positions": positions}
