@@ -81,13 +81,12 @@ def run_predict(arguments: Namespace) -> Any:
   """Print a model's prediction for each example of a file, in order."""
   from plmx.inference.fill import fill_file
   from plmx.inference.model import load
-  from plmx.inference.predict import Predictor
+  from plmx.inference.predict import Predictor, refuse_unused
 
   model = load(arguments.model, **_own_code(arguments))
   changes = _changed_settings(arguments)
   if arguments.task == "masked_lm":
-    if changes:
-      raise Error(f"--{min(changes).partition('.')[2]} means nothing to masked_lm. Leave it out.")
+    refuse_unused(changes, [], "masked_lm")
     return fill_file(model, arguments.data, _file_options(arguments))
   predictor = Predictor(model, arguments.task, changes)
   return predictor.predict_file(arguments.data, _file_options(arguments))

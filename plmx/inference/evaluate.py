@@ -27,8 +27,8 @@ from plmx.data_pipelines.wrapping import unwrapped
 from plmx.errors import Error
 from plmx.inference import masked_lm, report
 from plmx.inference.model import Model, load
-from plmx.inference.predict import Predictor
-from plmx.inference.search import CrossEncoder, can_rerank, score_search, vectors_of
+from plmx.inference.predict import Predictor, refuse_unused
+from plmx.inference.search import CrossEncoder, can_rerank, reads_pairs, score_search, vectors_of
 from plmx.models.pooling import Pooling
 from plmx.models.transe import TransE
 
@@ -91,8 +91,7 @@ def _score_masked_lm(request: Request) -> Outcome:
   model = request.load()
   model.check_fills_masks()
   _refuse_embedding_flags(request, "masked_lm")
-  if unused := [key for key in request.changes if key != "data.seq_len"]:
-    raise Error(f"--{unused[0].partition('.')[2]} means nothing to masked_lm. Leave it out.")
+  refuse_unused(request.changes, ["data.seq_len"], "masked_lm")
   check_values(request.changes)
   length = request.changes.get("data.seq_len") or _usual_length(model)
   model.config.check_length(length)
@@ -108,8 +107,7 @@ def _usual_length(model: Model) -> int:
 def _is_cross_encoder(request: Request) -> bool:
   """Whether the model's head may read pairs, and no pooling makes an embedder of it."""
   saved = request.load().saved
-  reads_pairs = saved.head.kind == "sequence" and saved.head.options.get("num_texts") != 1
-  return reads_pairs and not saved.pooling and not request.pooling
+  return reads_pairs(saved.head) and not saved.pooling and not request.pooling
 
 
 def _embedder(request: Request, texts: Sequence[str], has_fit_head: bool) -> tuple[Model, Pooling]:

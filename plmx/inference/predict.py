@@ -54,6 +54,12 @@ def _kind_of(model: "Model", task: str | None) -> type[Kind]:
   return kind
 
 
+def refuse_unused(changes: Iterable[str], used: Sequence[str], task: str) -> None:
+  """`changes` and `used` are dotted keys, whose last word names a flag."""
+  if unused := [key for key in changes if key not in used]:
+    raise Error(f"--{unused[0].partition('.')[2]} means nothing to {task}. Leave it out.")
+
+
 class Predictor:
   """`changes` replace settings that the model was saved with, by their dotted keys."""
 
@@ -62,8 +68,7 @@ class Predictor:
   ) -> None:
     kind = _kind_of(model, task)
     changes = changes or {}
-    if unused := [key for key in changes if key not in ("data.seq_len", *kind.saved_options)]:
-      raise Error(f"--{unused[0].partition('.')[2]} means nothing to {kind.name}. Leave it out.")
+    refuse_unused(changes, ("data.seq_len", *kind.saved_options), kind.name)
     usual = min(kind.usual_length, model.config.max_length or kind.usual_length)
     options = {"seq_len": usual, **model.head.options}
     options |= {key.partition(".")[2]: value for key, value in changes.items()}

@@ -37,10 +37,13 @@ def texts_at(texts: Iterable[str], numbers: Numbers[int]) -> dict[int, str]:
   return {number: text for number, text in enumerate(texts) if number in numbers}
 
 
+def reads_pairs(head: Head) -> bool:
+  return head.kind == "sequence" and head.options.get("num_texts") != 1
+
+
 def can_rerank(head: Head) -> bool:
   labels = tuple(sorted(label.lower() for label in head.labels))
-  reads_pairs = head.kind == "sequence" and head.options.get("num_texts") != 1
-  return reads_pairs and (len(labels) == 1 or labels in _NO_AND_YES)
+  return reads_pairs(head) and (len(labels) == 1 or labels in _NO_AND_YES)
 
 
 class CrossEncoder:
