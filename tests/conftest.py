@@ -1,9 +1,12 @@
 """Test set-up: four CPU devices, no cloud look-ups, and a private cache."""
 
+import atexit
 import gc
 import importlib.metadata
 import os
 import pathlib
+import shutil
+import sys
 import tempfile
 
 import pytest
@@ -21,17 +24,43 @@ os.environ.update(
 # that it no longer has, hence the version.
 _QUICK = (
   "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-  "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
+  "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE "
+  "--xla_gpu_disable_gpuasm_optimizations=true"
 )
 _FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK, "0.12": _QUICK}
 os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))
+# The workers fill the cores already, so a library's waiting threads would only spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them in cycles.
+
+
+def _roomy_memory_folder():
+  """Runs write, sync and delete thousands of small files, which is slow on a disk."""
+  if "TMPDIR" in os.environ or not os.access("/dev/shm", os.W_OK):
+    return None
+  return "/dev/shm" if shutil.disk_usage("/dev/shm").free > 8 << 30 else None
+
+
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
-  _cache = tempfile.TemporaryDirectory(prefix="plmx-tests-")
-  os.environ["PLMX_CACHE"] = _cache.name
-  os.environ["HF_MODULES_CACHE"] = f"{_cache.name}/modules"  # Where an export's code is copied.
-  os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
+  _scratch = tempfile.TemporaryDirectory(prefix="plmx-", dir=(_memory := _roomy_memory_folder()))
+  if _memory:  # Inside the folder that goes at the end, since pytest would keep three runs' files.
+    os.environ["TMPDIR"] = tempfile.tempdir = _scratch.name
+  os.environ["PLMX_CACHE"] = f"{_scratch.name}/cache"
+  os.environ["HF_MODULES_CACHE"] = f"{_scratch.name}/modules"  # Where an export's code is copied.
+  os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_scratch.name}/compiled"
   os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+def _keep_to_one_core():
+  """Where that fills the cores evenly. It saves waking a worker's many threads across cores."""
+  cores = sorted(os.sched_getaffinity(0))
+  if int(os.environ["PYTEST_XDIST_WORKER_COUNT"]) % len(cores) == 0:
+    number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    os.sched_setaffinity(0, [cores[number % len(cores)]])
+
+
+if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
+  _keep_to_one_core()
 
 from tests import shapes
 
@@ -61,11 +90,16 @@ SLOWEST = (
 
 
 def pytest_xdist_auto_num_workers():
-  return min(os.cpu_count() + 1, 6)  # One more, since some tests wait. One has taken 5 GiB.
+  return min(2 * os.cpu_count(), 6)  # Two a core, since some tests wait. One has taken 5 GiB.
 
 
 def pytest_collection_modifyitems(items):
   items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{s}") for s in SLOWEST].index(True))
+
+
+def pytest_sessionfinish():
+  gc.freeze()  # Or pytest would search all that was ever traced for garbage, several times.
+  atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -63,6 +63,8 @@ def emulated_bucket():
     patch.setattr(emulator, "_read_data", _with_either_quote(emulator._read_data))
     patch.setattr(emulator, "HANDLERS", ((_MOVE, {"POST": _move}), *emulator.HANDLERS))
     patch.setattr(emulator.server.HTTPServer, "request_queue_size", 512)  # Clients ask at once.
+    # It would rewrite its list of all objects at each upload, for a restart that never comes.
+    patch.setattr(emulator.Storage, "_write_config_to_file", lambda _: None)
     for name in ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"):
       patch.setenv(name, f"http://127.0.0.1:{port}")
     for name, value in _CLIENTS.items():

@@ -32,11 +32,13 @@ def checked(function):
   shapes = {name: _shape_of(annotation) for name, annotation in function.__annotations__.items()}
   if not any(shapes.values()):
     return function
-  signature = inspect.signature(function)
+  parameters = inspect.signature(function).parameters.values()
+  positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+  passed = set()
 
   def check(name, value):
     try:
-      fits = not shapes.get(name) or not hasattr(value, "shape") or isinstance(value, shapes[name])
+      fits = isinstance(value, shapes[name])
     except (jaxtyping.AnnotationError, SyntaxError):  # N+1 where nothing gives N, or 2L for 2*L.
       fits = False
     if not fits:
@@ -47,12 +49,15 @@ def checked(function):
 
   @functools.wraps(function)
   def call(*args, **kwargs):
-    with jaxtyping.jaxtyped("context"):  # In which one letter has one size.
-      for name, value in signature.bind(*args, **kwargs).arguments.items():
-        check(name, value)
-      with jaxtyping.jaxtyped("context"):
-        result = function(*args, **kwargs)
-      check("return", result)
+    result = function(*args, **kwargs)
+    values = {**dict(zip(positional, args, strict=False)), **kwargs, "return": result}
+    arrays = {name: x for name, x in values.items() if shapes.get(name) and hasattr(x, "shape")}
+    seen = tuple((name, x.shape, x.dtype) for name, x in arrays.items())
+    if seen not in passed:
+      with jaxtyping.jaxtyped("context"):  # In which one letter has one size.
+        for name in filter(arrays.__contains__, shapes):
+          check(name, arrays[name])
+      passed.add(seen)
     return result
 
   return call

@@ -5,6 +5,7 @@ import inspect
 import json
 import pkgutil
 import re
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -169,11 +170,17 @@ RUNS += ["classify", "regress", "tag"]
 EXPORTS = ["hf", "hf_embedder", "hf_xlnet", "orbax"]
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-  """What the first release computed from its files, which are now in the current folder."""
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
   with tarfile.open(support.ROOT / "tests/stored/version_1.tar.xz") as archive:
-    archive.extractall(tmp_path, filter="data")
+    archive.extractall(folder := tmp_path_factory.mktemp("version_1"), filter="data")
+  return folder
+
+
+@pytest.fixture
+def stored(unpacked, tmp_path, monkeypatch):
+  """What the first release computed from its files, which are now in the current folder."""
+  shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
   monkeypatch.chdir(tmp_path)
   return json.loads((tmp_path / "expected.json").read_text())
 

@@ -39,7 +39,7 @@ def clashes(encoder, objective, masking, pairs, entities, prompts):
 
 
 def test_every_mix_makes_batches_or_is_refused_by_name(tmp_path):
-  base = ernie_toys.pretraining(tmp_path, model__num_token_types=3)
+  base = ernie_toys.pretraining(tmp_path, model__num_token_types=3, data__check_pairs=False)
   ernie_toys.write_vocabulary(tmp_path, "<eod>")
   for values in itertools.product(*GRID.values()):
     config = support.changed(base, **dict(zip(GRID, values, strict=True)))

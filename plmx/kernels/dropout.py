@@ -16,6 +16,7 @@ GOLDEN = np.uint32(0x9E3779B1)
 MIXERS = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
+@jax.jit  # Traced once for each shape, and not at each of its many uses.
 def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
   """MurmurHash3's finaliser: a bijection in which every input bit reaches every output bit."""
   bits = (bits ^ (bits >> 16)) * MIXERS[0]

@@ -69,9 +69,14 @@ def test_ids_and_states_equal_those_of_transformers(name_and_model, texts):
   np.testing.assert_allclose(got, want, rtol=0, atol=1e-4)
 
 
+def states_of(theirs, ids, mask):
+  with support.need("torch").no_grad():
+    return theirs(ids, mask).last_hidden_state.numpy()[mask.bool()]
+
+
 @pytest.mark.parametrize("name", LONG)
 def test_long_padded_rows_equal_those_of_transformers(name, texts):
-  torch, transformers = support.need("torch"), support.need("transformers")
+  _, transformers = support.need("torch"), support.need("transformers")
   model, sentences = plmx.load(support.hub_model(name)), texts[0][:3000] + texts[1]
   tokenizer, theirs = (
     auto.from_pretrained(name) for auto in (transformers.AutoTokenizer, transformers.AutoModel)
@@ -85,17 +90,14 @@ def test_long_padded_rows_equal_those_of_transformers(name, texts):
     batch = tokenizer(rows, padding=True, truncation=True, max_length=length, return_tensors="pt")
     ids, mask = batch["input_ids"], batch["attention_mask"]
     assert ids.shape[1] == length and (length > 512 or not mask.all())
-    with torch.no_grad():
-      want, exact = (
-        theirs.to(dtype)(ids, mask).last_hidden_state.numpy()[mask.bool()]
-        for dtype in (torch.float32, torch.float64)
-      )
     got = model.hidden_states(ids.numpy(), mask.numpy())[mask.bool()]
-    # At a rare token ModernBERT magnifies rounding a thousandfold, so float32 has no one answer.
+    want = states_of(theirs.float(), ids, mask)
     largest = np.abs(want).max()
-    is_stable = np.abs(want - exact).max(1) < 2e-5 * largest
-    assert is_stable.mean() > 0.99
-    np.testing.assert_allclose(got[is_stable], want[is_stable], rtol=0, atol=1e-4 * largest)
+    is_near = np.abs(got - want).max(1) <= 1e-4 * largest
+    if not is_near.all():
+      # At a rare token ModernBERT magnifies rounding a thousandfold, so float32 has no one answer.
+      is_stable = np.abs(want - states_of(theirs.double(), ids, mask)).max(1) < 2e-5 * largest
+      assert is_stable.mean() > 0.99 and is_near[is_stable].all()
 
 
 @pytest.mark.parametrize("name_and_model", [BERT], indirect=True)

@@ -155,7 +155,8 @@ def test_the_fused_form_sums_the_gradients_of_the_biases(sharded):
 @pytest.mark.parametrize("form", ["reference", *FAST_FORMS])
 def test_a_row_of_padding_gives_zeros_both_ways(form):
   arrays, cotangent, masks, _ = operands(9, 9, 16, 0)
-  results = both_ways(load(form), Sinusoids(4), arrays, cotangent, [0 * m for m in masks], None)
+  compiled = jax.jit(functools.partial(both_ways, load(form), Sinusoids(4)))
+  results = compiled(arrays, cotangent, [0 * m for m in masks], None)
   assert not any(np.asarray(result).any() for result in results)
 
 
@@ -237,7 +238,7 @@ def test_xla_form_has_no_gather_and_no_pairwise_vectors():
 @pytest.mark.parametrize("form", ["fused", "pallas"])
 def test_a_kernel_per_shard_equals_the_unsharded_reference(form):
   inputs = operands(70, 70, 16, 0.3, rows=4, heads=4)
-  want = both_ways(reference_attention, Sinusoids(4), *inputs)
+  want = jax.jit(functools.partial(both_ways, reference_attention, Sinusoids(4)))(*inputs)
   with jax.set_mesh(four_devices()):
     got = jax.jit(functools.partial(both_ways, load(form), Sinusoids(4)))(*jax.device_get(inputs))
   assert got[0].sharding.shard_shape(got[0].shape) == (2, 70, 2, 16)

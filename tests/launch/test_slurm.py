@@ -39,23 +39,24 @@ PartitionName=all Nodes=ALL Default=YES
 
 
 @pytest.fixture
-def slurm(tmp_path):
+def slurm(tmp_path_factory):
   """Runs a command inside the cluster's namespace."""
+  folder = tmp_path_factory.mktemp("slurm")  # Short, since a socket's path has 107 bytes at most.
   for name in ("slurmctld", "slurmd", "unshare", "nsenter", "ip"):
     tool(name)
   if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
     pytest.skip("Slurm listens on every interface, so it needs root, for a namespace of its own")
   host = socket.gethostname().partition(".")[0]
-  (tmp_path / "slurm.conf").write_text(CONFIG.format(host=host, folder=tmp_path))
+  (folder / "slurm.conf").write_text(CONFIG.format(host=host, folder=folder))
   for number in range(8):  # Slurm hands out whatever files it is told are GPUs.
-    (tmp_path / f"gpu{number}").touch()
-  (tmp_path / "gres.conf").write_text(f"Name=gpu File={tmp_path}/gpu[0-7]\n")
-  env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "JAX_NUM_CPU_DEVICES": "1"}
+    (folder / f"gpu{number}").touch()
+  (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
+  env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "JAX_NUM_CPU_DEVICES": "1"}
   # Slurm resolves even 127.0.0.1 only if the host has one more address.
   daemons = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; slurmctld -D & slurmd -D & "
   daemons += "echo; read _; kill $(jobs -p); sleep 2; kill -9 $(jobs -p)"  # A stuck job holds one.
   with (
-    open(tmp_path / "daemons.log", "w") as log,
+    open(folder / "daemons.log", "w") as log,
     subprocess.Popen(
       ["unshare", "--net", "bash", "-c", daemons], stdin=-1, stdout=-1, stderr=log, env=env
     ) as cluster,

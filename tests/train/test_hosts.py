@@ -26,7 +26,8 @@ from tests.tasks.finetuning import toys as finetuning_toys
 from tests.tasks.test_contrastive import config_of as promcse_config
 from tests.train import toy_tasks
 
-METHODS = ("bert", "nezha", "xlnet", "linkbert", "ernie", "promcse", "tag")
+# XLNet takes each of its steps on two processes in the runs that move.
+METHODS = ("bert", "nezha", "linkbert", "ernie", "promcse", "tag")
 MESHES = {"nezha": {"mesh.fsdp": 2, "mesh.tensor": 2}, "xlnet": {"mesh.fsdp": 4}}
 
 
@@ -68,7 +69,7 @@ def job(toy_corpus, tmp_path_factory, bucket):
   }
   plmx.run(support.changed(configs["xlnet"], stop_at_step=2), top / "one then two")
   line = toy_tasks.toy_config(toy_tasks.Line, checkpoint_minutes=1e-9)
-  runs = {name: [(config, top / name)] * 2 for name, config in spread.items()} | {
+  runs = {name: [(spread[name], top / name)] * 2 for name in METHODS} | {
     "one then two": [(spread["xlnet"], top / "one then two")] * 2,
     "two then one": [(support.changed(spread["xlnet"], stop_at_step=2), top / "two then one")] * 2,
     "other folders": [(line, top / "here"), (line, top / "there")],

@@ -3,6 +3,7 @@
 Both use inner parts of Triton, which is why `setup.cfg` pins its version.
 """
 
+import dataclasses
 import functools
 import json
 import threading
@@ -21,6 +22,10 @@ from triton.runtime import interpreter
 from plmx.kernels import mesh
 
 _ONE_AT_A_TIME = threading.Lock()  # The interpreter's state is global, and devices are threads.
+# Two fifths of the interpreter's time would go into checks whose results only a debug build reads.
+interpreter.interpreter_builder.options = dataclasses.replace(
+  interpreter.interpreter_builder.options, sanitize_overflow=False
+)
 
 
 def launch(

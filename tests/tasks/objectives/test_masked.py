@@ -9,11 +9,11 @@ from plmx.train.trainer import Trainer, make_task
 from tests import support
 
 
-def losses(corpus, steps=6, **changes):
+def losses(corpus, taken=6, **changes):
   """With dropout, and a rate at which a wrong gradient shows within a step or two."""
-  settings = {"steps": steps, "batch_size": 16, "optimizer__learning_rate": 0.02} | changes
+  settings = {"steps": 6, "batch_size": 16, "optimizer__learning_rate": 0.02} | changes
   trainer = Trainer(*make_task(support.small_config(corpus, **settings)))
-  _, history = support.take_steps(trainer, *trainer.init(), range(steps))
+  _, history = support.take_steps(trainer, *trainer.init(), range(taken))
   return [metrics["loss"] for metrics in history]
 
 
@@ -45,9 +45,12 @@ def on_one_device(toy_corpus):
   ],
 )
 def test_how_a_step_is_computed_does_not_change_the_losses(toy_corpus, on_one_device, changes):
+  taken = len(on_one_device)
   if "model__row_kernels" in changes:
     support.need("triton")
-  np.testing.assert_allclose(losses(toy_corpus, **changes), on_one_device, rtol=0, atol=1e-4)
+    taken = 3  # In the interpreter, each takes seconds.
+  got = losses(toy_corpus, taken, **changes)
+  np.testing.assert_allclose(got, on_one_device[:taken], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -68,7 +71,7 @@ def test_a_masking_scheme_may_be_named_as_module_and_name(toy_corpus):
 
 
 def test_spare_rows_of_the_word_table_are_never_predicted(toy_corpus):
-  first, _ = losses(toy_corpus, steps=2, model__vocab_size=4096, data__pairs="none")
+  (first,) = losses(toy_corpus, taken=1, model__vocab_size=4096, data__pairs="none")
   assert first == pytest.approx(np.log(support.TOY_WORDS + 6), abs=0.05)
 
 
