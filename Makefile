@@ -10,7 +10,7 @@ test manual: export MALLOC_MMAP_MAX_ = 0
 test manual: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 # Where it is installed, jemalloc takes a seventh off tracing and compiling.
 test manual: export LD_PRELOAD ?= $(firstword $(wildcard /usr/lib/*/libjemalloc.so.2))
-test manual: export MALLOC_CONF = thp:always,metadata_thp:always,dirty_decay_ms:-1
+test manual: export MALLOC_CONF = thp:always,metadata_thp:always
 
 # Model-written, in the manner of the sample, which has none of them.
 DEMO_TEXTS = 'Return True if the folder is empty, and [MASK] otherwise.' \

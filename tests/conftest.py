@@ -52,11 +52,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share
 
 
 def _keep_to_one_core():
-  """Where that fills the cores evenly. It saves waking a worker's many threads across cores."""
+  """If there is a worker for each. It saves waking a worker's many threads across cores."""
   cores = sorted(os.sched_getaffinity(0))
-  if int(os.environ["PYTEST_XDIST_WORKER_COUNT"]) % len(cores) == 0:
+  if int(os.environ["PYTEST_XDIST_WORKER_COUNT"]) == len(cores):
     number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
-    os.sched_setaffinity(0, [cores[number % len(cores)]])
+    os.sched_setaffinity(0, [cores[number % len(cores)]])  # One that replaces another counts on.
 
 
 if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
@@ -90,7 +90,7 @@ SLOWEST = (
 
 
 def pytest_xdist_auto_num_workers():
-  return min(2 * os.cpu_count(), 6)  # Two a core, since some tests wait. One has taken 5 GiB.
+  return min(os.cpu_count(), 6)  # One has taken 5 GiB. Two on a core are an eighth slower.
 
 
 def pytest_collection_modifyitems(items):

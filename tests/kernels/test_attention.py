@@ -36,7 +36,14 @@ def both_ways(form, relative, arrays, cotangent, masks, dropout):
 
 
 def assert_forms_agree(form, oracle, relative, inputs):
-  got, want = (jax.jit(functools.partial(both_ways, f, relative))(*inputs) for f in (form, oracle))
+  assert_close(*(compiled_both_ways(each, relative, inputs) for each in (form, oracle)))
+
+
+def compiled_both_ways(form, relative, inputs):
+  return jax.jit(functools.partial(both_ways, form, relative))(*inputs)
+
+
+def assert_close(got, want):
   for ours, theirs in zip(got, want, strict=True):
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5)
 
@@ -88,6 +95,11 @@ def test_reference_equals_a_literal_double_loop(relative):
 FAST_FORMS = ["xla", "fused", "pallas", "tpu"]
 
 
+@functools.cache
+def from_the_reference(relative, *sizes):
+  return compiled_both_ways(reference_attention, relative, operands(*sizes))
+
+
 @pytest.mark.parametrize("form", FAST_FORMS)
 @pytest.mark.parametrize(
   "relative, num_queries, num_keys, width, rate",
@@ -105,8 +117,9 @@ FAST_FORMS = ["xla", "fused", "pallas", "tpu"]
   ],
 )
 def test_fast_forms_match_the_reference(form, relative, num_queries, num_keys, width, rate):
-  inputs = operands(num_queries, num_keys, width, rate)
-  assert_forms_agree(load(form), reference_attention, relative, inputs)
+  sizes = num_queries, num_keys, width, rate
+  got = compiled_both_ways(load(form), relative, operands(*sizes))
+  assert_close(got, from_the_reference(relative, *sizes))
 
 
 def test_a_window_shows_the_keys_that_are_near_on_either_side():
@@ -155,8 +168,8 @@ def test_the_fused_form_sums_the_gradients_of_the_biases(sharded):
 @pytest.mark.parametrize("form", ["reference", *FAST_FORMS])
 def test_a_row_of_padding_gives_zeros_both_ways(form):
   arrays, cotangent, masks, _ = operands(9, 9, 16, 0)
-  compiled = jax.jit(functools.partial(both_ways, load(form), Sinusoids(4)))
-  results = compiled(arrays, cotangent, [0 * m for m in masks], None)
+  inputs = arrays, cotangent, [0 * m for m in masks], None
+  results = compiled_both_ways(load(form), Sinusoids(4), inputs)
   assert not any(np.asarray(result).any() for result in results)
 
 
@@ -238,12 +251,11 @@ def test_xla_form_has_no_gather_and_no_pairwise_vectors():
 @pytest.mark.parametrize("form", ["fused", "pallas"])
 def test_a_kernel_per_shard_equals_the_unsharded_reference(form):
   inputs = operands(70, 70, 16, 0.3, rows=4, heads=4)
-  want = jax.jit(functools.partial(both_ways, reference_attention, Sinusoids(4)))(*inputs)
+  want = compiled_both_ways(reference_attention, Sinusoids(4), inputs)
   with jax.set_mesh(four_devices()):
-    got = jax.jit(functools.partial(both_ways, load(form), Sinusoids(4)))(*jax.device_get(inputs))
+    got = compiled_both_ways(load(form), Sinusoids(4), jax.device_get(inputs))
   assert got[0].sharding.shard_shape(got[0].shape) == (2, 70, 2, 16)
-  for ours, theirs in zip(got, want, strict=True):
-    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5)
+  assert_close(got, want)
 
 
 @pytest.mark.parametrize(

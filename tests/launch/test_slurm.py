@@ -110,7 +110,8 @@ def test_a_job_of_two_tasks_saves_requeues_and_finishes(project, slurm):
     return (project / "run/.launch/slurm.log").read_text()
 
   def state():
-    assert (now := launch("status")["output"].split()[1]) != "FAILED", log()
+    now = slurm("squeue", "--noheader", "--states=all", "--format=%T").strip()
+    assert now != "FAILED", log()
     return now
 
   # Until the file `go` exists, a step takes a second.
@@ -119,18 +120,21 @@ def test_a_job_of_two_tasks_saves_requeues_and_finishes(project, slurm):
     "def choose(*given):\n  time.sleep(not os.path.exists('go'))\n  return choose_tokens(*given)\n"
   )
   settings = {"data.path": "corpus", "data.masking": "own_masks:choose", "data.seq_len": 24}
-  settings |= {"model.num_layers": 1, "batch_size": 4, "steps": 60, "log_every": 1}
+  settings |= {"model.num_layers": 1, "batch_size": 4, "steps": 30, "log_every": 1}
+  settings |= {"model.hidden_size": 16, "model.dropout": 0, "model.attention_dropout": 0}
   flags = [f"--config.{key}={value}" for key, value in settings.items()]
   job = launch("start", "--config=nezha_tiny", "--sbatch=--ntasks-per-node=2", *flags)["job"]
   (project / "own_masks.py").write_text("The job has its own copy.")
   history = project / "run/metrics.jsonl"
   wait_for(lambda: state() and history.exists() and history.read_text(), log)
+  assert launch("status")["output"].split()[:2] == [job, "RUNNING"]
 
   slurm("scancel", "--batch", "--signal=USR1", job)  # As Slurm does before the time limit.
   wait_for(lambda: state() == "PENDING", log)
   (saved,) = steps_in(project / "run/checkpoints")
   (project / "go").touch()
   wait_for(lambda: state() == "COMPLETED", log)
-  assert "on 2 x cpu" in log() and f"from step {saved}." in log() and 0 < saved < 60
-  assert support.history(project / "run", "step") == list(range(1, 61))
+  assert launch("status")["output"].split()[:2] == [job, "COMPLETED"]
+  assert "on 2 x cpu" in log() and f"from step {saved}." in log() and 0 < saved < 30
+  assert support.history(project / "run", "step") == list(range(1, 31))
   assert launch("logs") == launch("stop") == {"output": ""}

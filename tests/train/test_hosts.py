@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -158,19 +160,37 @@ def test_sigterm_to_one_host_saves_and_stops_both(tmp_path):
   assert last < 10 and steps_in(tmp_path / "run/checkpoints")[-1] == last
 
 
-@pytest.mark.parametrize("saves_every", [0, 1])
-def test_a_dead_host_ends_the_job_with_a_message(tmp_path, saves_every):
-  (status, _, log), _ = troubled(tmp_path, "SIGKILL", f"--config.checkpoint_every={saves_every}")
+@pytest.fixture(scope="module")
+def silent(tmp_path_factory):
+  """How jobs end in which a host falls silent. They sit out their waits together."""
+  troubles = {
+    "dead": ("SIGKILL", "--config.checkpoint_every=0"),
+    "dead in a save": ("SIGKILL", "--config.checkpoint_every=1"),
+    "stuck": ("stuck", "--config.stall_minutes=0.2"),
+  }
+  jobs = {}
+  with ThreadPoolExecutor() as pool:
+    for name, trouble in troubles.items():
+      folder = tmp_path_factory.mktemp("silent")
+      jobs[name] = folder / "run/checkpoints", (job := pool.submit(troubled, folder, *trouble))
+      while not (job.done() or (folder / "run/metrics.jsonl").exists()):  # Starting takes the core.
+        time.sleep(0.1)
+  return {name: (checkpoints, job.result()) for name, (checkpoints, job) in jobs.items()}
+
+
+@pytest.mark.parametrize("trouble", ["dead", "dead in a save"])
+def test_a_dead_host_ends_the_job_with_a_message(silent, trouble):
+  checkpoints, ((status, _, log), _) = silent[trouble]
   assert status not in (0, None) and "a host may have died" in log, log
-  for step in steps_in(tmp_path / "run/checkpoints"):
-    assert checksums.verify(tmp_path / f"run/checkpoints/{step}") is None
+  for step in steps_in(checkpoints):
+    assert checksums.verify(checkpoints / str(step)) is None
 
 
-def test_a_stuck_host_ends_the_job_and_says_where(tmp_path):
-  both = troubled(tmp_path, "stuck", "--config.stall_minutes=0.2")
+def test_a_stuck_host_ends_the_job_and_says_where(silent):
+  checkpoints, both = silent["stuck"]
   assert all(status for status, *_ in both)
   assert "process 1" in both[1][2] and "making the batch of step 6" in both[1][2], both
-  assert steps_in(tmp_path / "run/checkpoints")[-1] == 4
+  assert steps_in(checkpoints)[-1] == 4
 
 
 @pytest.mark.parametrize("resumes", [False, True])
