@@ -1,11 +1,10 @@
-"""Test set-up: four CPU devices, no cloud look-ups, and a private cache."""
+"""Test set-up: four CPU devices, no cloud look-ups, a private cache, and what makes tests quick."""
 
 import atexit
 import gc
 import importlib.metadata
 import os
 import pathlib
-import shutil
 import sys
 import tempfile
 
@@ -31,14 +30,15 @@ _FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUIC
 os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))
 # The workers fill the cores already, so a library's waiting threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them in cycles.
 
 
 def _roomy_memory_folder():
   """Runs write, sync and delete thousands of small files, which is slow on a disk."""
   if "TMPDIR" in os.environ or not os.access("/dev/shm", os.W_OK):
     return None
-  return "/dev/shm" if shutil.disk_usage("/dev/shm").free > 8 << 30 else None
+  about = os.statvfs("/dev/shm")
+  can_run_scripts = not about.f_flag & os.ST_NOEXEC
+  return "/dev/shm" if can_run_scripts and about.f_bavail * about.f_frsize > 8 << 30 else None
 
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share the parent's.
@@ -50,17 +50,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and child processes share
   os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_scratch.name}/compiled"
   os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
-
-def _keep_to_one_core():
-  """If there is a worker for each. It saves waking a worker's many threads across cores."""
-  cores = sorted(os.sched_getaffinity(0))
-  if int(os.environ["PYTEST_XDIST_WORKER_COUNT"]) == len(cores):
-    number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
-    os.sched_setaffinity(0, [cores[number % len(cores)]])  # One that replaces another counts on.
-
-
-if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
-  _keep_to_one_core()
+# Where each core has a worker, it keeps to that core. Waking its many threads across cores is slow.
+_CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+if os.environ.get("PYTEST_XDIST_WORKER_COUNT") == str(len(_CORES)):
+  _number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+  os.sched_setaffinity(0, [_CORES[_number % len(_CORES)]])
 
 from tests import shapes
 
@@ -90,7 +84,8 @@ SLOWEST = (
 
 
 def pytest_xdist_auto_num_workers():
-  return min(os.cpu_count(), 6)  # One has taken 5 GiB. Two on a core are an eighth slower.
+  """One takes up to 6 GiB. Two on a core would be an eighth slower."""
+  return min(len(_CORES) or os.cpu_count(), 6)
 
 
 def pytest_collection_modifyitems(items):

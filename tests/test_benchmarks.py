@@ -13,6 +13,7 @@ APART = (*gpu.KERNEL_PARTS, "nezha")  # These get the processes that they get on
 # The benchmark, importing JAX and PyTorch once, unless a side needs another transformers.
 IN_ONE_PROCESS = """
 import contextlib, io, os, runpy, subprocess, sys, types
+import tests
 from benchmarks import training
 
 def run(command, env, stdout):
@@ -21,7 +22,8 @@ def run(command, env, stdout):
   _, _, *sys.argv = command
   with contextlib.redirect_stdout(io.StringIO()) as printed:
     try:
-      status = runpy.run_module(sys.argv[0], run_name="__main__") and 0
+      runpy.run_module(sys.argv[0], run_name="__main__")
+      status = 0
     except SystemExit as end:
       status = end.code
   return subprocess.CompletedProcess(command, status, printed.getvalue())

@@ -76,7 +76,8 @@ def states_of(theirs, ids, mask):
 
 @pytest.mark.parametrize("name", LONG)
 def test_long_padded_rows_equal_those_of_transformers(name, texts):
-  _, transformers = support.need("torch"), support.need("transformers")
+  support.need("torch")
+  transformers = support.need("transformers")
   model, sentences = plmx.load(support.hub_model(name)), texts[0][:3000] + texts[1]
   tokenizer, theirs = (
     auto.from_pretrained(name) for auto in (transformers.AutoTokenizer, transformers.AutoModel)
