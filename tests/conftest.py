@@ -23,10 +23,10 @@ os.environ.update(
 # that it no longer has, hence the version.
 _QUICK = (
   "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-  "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE "
-  "--xla_gpu_disable_gpuasm_optimizations=true"
+  "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
 )
-_FLAGS = {"0.10": f"{_QUICK} --xla_cpu_use_fusion_emitters=false", "0.11": _QUICK, "0.12": _QUICK}
+_OLDER = "--xla_cpu_use_fusion_emitters=false --xla_gpu_disable_gpuasm_optimizations=true"
+_FLAGS = {"0.10": f"{_QUICK} {_OLDER}", "0.11": _QUICK, "0.12": _QUICK}
 os.environ.setdefault("XLA_FLAGS", _FLAGS.get(importlib.metadata.version("jaxlib")[:4], ""))
 # The workers fill the cores already, so a library's waiting threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

@@ -10,8 +10,10 @@ from tests import support
 
 
 def losses(corpus, taken=6, **changes):
-  """With dropout, and a rate at which a wrong gradient shows within a step or two."""
-  settings = {"steps": 6, "batch_size": 16, "optimizer__learning_rate": 0.02} | changes
+  """With dropout, and weights and a rate at which a wrong gradient shows within a step or two."""
+  settings = {"steps": 6, "batch_size": 16, "optimizer__learning_rate": 0.02}
+  settings |= {"optimizer__warmup_fraction": None, "optimizer__warmup_steps": 0}
+  settings |= {"model__init_std": 0.2, **changes}
   trainer = Trainer(*make_task(support.small_config(corpus, **settings)))
   _, history = support.take_steps(trainer, *trainer.init(), range(taken))
   return [metrics["loss"] for metrics in history]
@@ -71,7 +73,8 @@ def test_a_masking_scheme_may_be_named_as_module_and_name(toy_corpus):
 
 
 def test_spare_rows_of_the_word_table_are_never_predicted(toy_corpus):
-  (first,) = losses(toy_corpus, taken=1, model__vocab_size=4096, data__pairs="none")
+  changes = {"model__vocab_size": 4096, "model__init_std": 0.02, "data__pairs": "none"}
+  (first,) = losses(toy_corpus, taken=1, **changes)
   assert first == pytest.approx(np.log(support.TOY_WORDS + 6), abs=0.05)
 
 
