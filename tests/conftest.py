@@ -84,7 +84,7 @@ SLOWEST = (
 
 
 def pytest_xdist_auto_num_workers():
-  """One takes up to 6 GiB. Two on a core would be an eighth slower."""
+  """Two take 11 GiB together. Two on a core would be an eighth slower."""
   return min(len(_CORES) or os.cpu_count(), 6)
 
 

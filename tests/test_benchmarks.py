@@ -13,7 +13,7 @@ APART = (*gpu.KERNEL_PARTS, "nezha")  # These get the processes that they get on
 # The benchmark, importing JAX and PyTorch once, unless a side needs another transformers.
 IN_ONE_PROCESS = """
 import contextlib, io, os, runpy, subprocess, sys, types
-import tests
+import tests  # For its setting of the garbage collector.
 from benchmarks import training
 
 def run(command, env, stdout):

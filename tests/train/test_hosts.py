@@ -111,6 +111,7 @@ def test_two_processes_give_the_losses_and_scores_of_one(job, method):
 def test_a_run_moves_between_one_process_and_two(job):
   top, configs, said = job
   assert (said["one then two"], said["two then one"]) == ("4", "2")
+  assert json.loads((top / "one then two/config.json").read_text())["devices"] == "4 x cpu"
   for name in ("xlnet alone", "two then one"):
     plmx.run(configs["xlnet"], top / name)
   for name in ("one then two", "two then one"):

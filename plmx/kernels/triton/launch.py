@@ -22,10 +22,6 @@ from triton.runtime import interpreter
 from plmx.kernels import mesh
 
 _ONE_AT_A_TIME = threading.Lock()  # The interpreter's state is global, and devices are threads.
-# Two fifths of the interpreter's time would go into checks whose results only a debug build reads.
-interpreter.interpreter_builder.options = dataclasses.replace(
-  interpreter.interpreter_builder.options, sanitize_overflow=False
-)
 
 
 def launch(
@@ -104,7 +100,14 @@ def _interpret(
   outputs = [
     np.full(x.shape, np.nan if x.dtype != np.int32 else 0, storage(x.dtype)) for x in shapes
   ]
-  with _ONE_AT_A_TIME, mock.patch.object(triton.JITFunction, "__call__", _call_interpreted):
+  # Two fifths of the time would go into checks whose results only a debug build reads.
+  builder = interpreter.interpreter_builder
+  unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
+  with (
+    _ONE_AT_A_TIME,
+    mock.patch.object(triton.JITFunction, "__call__", _call_interpreted),
+    mock.patch.object(builder, "options", unchecked),
+  ):
     standard_library = interpreter._patch_lang(tl.sum.fn)
     try:
       with np.errstate(over="ignore"):
